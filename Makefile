@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV ?= .venv
+RUN := $(VENV)/bin/python
+EXPERIMENTS := $(sort $(basename $(notdir $(wildcard experiments/questions/[a-z]*.py))))
+
+.DEFAULT_GOAL := help
+.PHONY: help demo test test-slow lint fashion fashion-cnn experiments bench bench-check
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z%-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' Makefile
+	@echo "Experiments: $(EXPERIMENTS)"
+	@echo "Each target sets up $(VENV) first. Pass options to a script with ARGS='--help'."
+
+demo: $(VENV)/.experiments ## Check a network's gradients, then train it on digits in three ways
+	@$(RUN) -m experiments.demo
+
+test: $(VENV)/.experiments $(VENV)/.dev ## Run the tests
+	$(RUN) -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+test-slow: $(VENV)/.experiments $(VENV)/.dev ## Run the long tests
+	$(RUN) -m pytest -q -m slow $(ARGS)
+
+lint: $(VENV)/.experiments $(VENV)/.dev ## Run ruff and strict mypy
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+fashion: $(VENV)/.experiments ## Train an MLP on Fashion-MNIST
+	@$(RUN) -m experiments.fashion $(ARGS)
+
+fashion-cnn: $(VENV)/.experiments ## Train a two-convolution network on Fashion-MNIST
+	@$(RUN) -m experiments.fashion_cnn $(ARGS)
+
+experiments: $(EXPERIMENTS:%=experiment-%) ## Run every experiment and draw its figure
+
+experiment-%: $(VENV)/.experiments ## Run the experiment named %
+	@$(RUN) -m experiments.questions.$*
+
+bench: $(VENV)/.experiments $(VENV)/.bench ## Race training and checking against the peers
+	@$(RUN) -m experiments.speed $(ARGS)
+
+bench-check: $(VENV)/.experiments $(VENV)/.bench ## Score the checker beside JAX's and PyTorch's
+	@$(RUN) -m experiments.checkers $(ARGS)
+
+$(RUN):
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.experiments $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(RUN)
+	$(RUN) -m pip install --quiet --editable ".[$*]"
+	@touch $@

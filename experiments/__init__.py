@@ -1,0 +1,1 @@
+"""Scripts built on the public API: the demo, data loaders, experiments and benchmarks."""

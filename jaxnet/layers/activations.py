@@ -1,0 +1,67 @@
+"""Activations. None has parameters.
+
+No `forward` here calls a function that carries a custom derivative, as `jax.nn.relu` does, so
+autodiff is an independent witness for each backward rule.
+"""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxnet.core import FloatLayer, Mode, Params
+
+
+@dataclass(frozen=True)
+class Relu(FloatLayer):
+    """y = max(x, 0), so dx = dy where x > 0, and 0 elsewhere (also at x = 0)."""
+
+    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
+        y = jnp.where(x <= 0, 0, x)  # `maximum` has slope ½ at 0, and `x > 0` would hide a NaN
+        return y, y
+
+    def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
+        return {}, jnp.where(saved <= 0, 0, dy)
+
+
+@dataclass(frozen=True)
+class Sigmoid(FloatLayer):
+    """y = 1 / (1 + e⁻ˣ), so dx = dy · y(1 − y)."""
+
+    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
+        y = lax.logistic(x)
+        return y, y
+
+    def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
+        return {}, dy * saved * (1 - saved)
+
+    def gives_probabilities(self, given: bool) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Tanh(FloatLayer):
+    """y = tanh x, so dx = dy · (1 − y)(1 + y)."""
+
+    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
+        y = jnp.tanh(x)
+        return y, y
+
+    def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
+        return {}, dy * (1 - saved) * (1 + saved)
+
+
+@dataclass(frozen=True)
+class Softmax(FloatLayer):
+    """yᵢ = eˣⁱ / Σⱼ eˣʲ on the last axis, so dx = y ⊙ (dy − Σⱼ dyⱼ·yⱼ)."""
+
+    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
+        powers = jnp.exp(x - x.max(-1, keepdims=True))  # any shift gives the same y
+        y = powers / powers.sum(-1, keepdims=True)
+        return y, y
+
+    def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
+        return {}, saved * (dy - (dy * saved).sum(-1, keepdims=True))
+
+    def gives_probabilities(self, given: bool) -> bool:
+        return True

@@ -1,0 +1,72 @@
+"""The fully connected layer, and the reshaping that leads into it."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnet.core import FloatLayer, Layer, LayerError, Mode, Params
+from jaxnet.initializers import HE_UNIFORM, ZEROS, Initializer
+from jaxnet.validate import require_count
+
+
+@dataclass(frozen=True)
+class Dense(FloatLayer):
+    """y = x·w + b on the last axis, so dw = xᵀ·dy, db = Σ dy and dx = dy·wᵀ.
+
+    `w` has shape `(in, features)`. Initialisers take `(key, shape, dtype)`.
+    """
+
+    features: int
+    _: KW_ONLY
+    bias: bool = True
+    w_init: Initializer = HE_UNIFORM
+    b_init: Initializer = ZEROS
+
+    def __post_init__(self) -> None:
+        require_count("Dense: features", self.features)
+
+    def check_input(self, x: Array) -> None:
+        super().check_input(x)
+        if x.ndim == 0 or x.shape[-1] == 0:
+            raise LayerError(self, f"the input has shape {x.shape}, expected (batch, features)")
+
+    def init(self, key: Array, x: Array) -> Params:
+        self.check_input(x)
+        w_key, b_key = jax.random.split(key)
+        dtype = jnp.result_type(x)
+        params = {"w": self.w_init(w_key, (x.shape[-1], self.features), dtype)}
+        if self.bias:
+            params["b"] = self.b_init(b_key, (self.features,), dtype)
+        return params
+
+    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
+        y = x @ params["w"]
+        return (y + params["b"] if self.bias else y), x
+
+    def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
+        x, examples = saved, tuple(range(dy.ndim - 1))
+        dparams = {"w": jnp.tensordot(x, dy, (examples, examples))}
+        if self.bias:
+            dparams["b"] = dy.sum(examples)
+        return dparams, dy @ params["w"].T
+
+
+@dataclass(frozen=True)
+class Flatten(Layer):
+    """Each example becomes one row, so dx is dy in the shape of x."""
+
+    def check_input(self, x: Array) -> None:
+        if x.ndim == 0:
+            raise LayerError(self, "the input is a scalar, expected (batch, ...)")
+
+    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
+        return x.reshape(len(x), math.prod(x.shape[1:])), x
+
+    def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
+        return {}, dy.reshape(saved.shape)
+
+    def gives_probabilities(self, given: bool) -> bool:
+        return given

@@ -1,0 +1,178 @@
+"""Losses. Each gives one value per example, computed in at least float32."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxnet.targets import binary_targets, class_rows, class_targets, real_targets
+from jaxnet.trees import Tree, float_info, is_traced, widen
+from jaxnet.validate import Description
+
+FLOOR = 1e-30
+"""Below this probability, ln z continues along its tangent. So a probability of 0 costs a finite
+70.08 and still has a gradient, which clipping would take away. float16's floor is 2⁻¹⁴."""
+
+
+@dataclass(frozen=True)
+class Loss(metaclass=Description):
+    """A frozen description of a per-example loss and its backward rule."""
+
+    takes_logits: ClassVar[bool] = False
+    """Whether the loss applies a softmax or a sigmoid itself."""
+
+    @abstractmethod
+    def forward(self, y: Tree, target: Tree) -> tuple[Array, Any]:
+        """One loss per example, and whatever `backward` needs."""
+
+    @abstractmethod
+    def backward(self, saved: Any, dlosses: Array) -> Tree:
+        """The gradient for `y`, given one for each example's loss."""
+
+    def check_target(self, y: Tree, target: Tree) -> None:
+        """Raise a `ValueError` if `target` does not suit an output of the shape of `y`."""
+
+
+@dataclass(frozen=True)
+class MeanSquaredError(Loss):
+    """L = meanᵢ (yᵢ − tᵢ)² over k outputs, so dy = dL · 2(y − t) / k."""
+
+    def check_target(self, y: Array, target: Array) -> None:
+        real_targets(target, y.shape)
+
+    def forward(self, y: Array, target: Array) -> tuple[Array, Any]:
+        error = widen(y) - _like(y, real_targets(target, y.shape))
+        return _total(error**2) / error[0].size, (y, error)
+
+    def backward(self, saved: Any, dlosses: Array) -> Array:
+        y, error = saved
+        return _scaled(dlosses, 2 * error / error[0].size, y)
+
+
+@dataclass(frozen=True)
+class SoftmaxCrossEntropy(Loss):
+    """L = −Σᵢ tᵢ·ln pᵢ with p = softmax(y), so dy = dL · (p·Σt − t), where Σt is 1.
+
+    Targets are labels counted from 0, or rows of probabilities.
+    """
+
+    takes_logits = True
+
+    def check_target(self, y: Array, target: Array) -> None:
+        class_targets(target, y.shape)
+
+    def forward(self, y: Array, target: Array) -> tuple[Array, Any]:
+        z = widen(y)
+        t = class_rows(target, z)
+        z = z - z.max(-1, keepdims=True)  # any shift gives the same p
+        powers = jnp.exp(z)
+        total = powers.sum(-1, keepdims=True)
+        return -_total(_times(t, z - jnp.log(total))), (y, powers / total, t)
+
+    def backward(self, saved: Any, dlosses: Array) -> Array:
+        y, p, t = saved
+        return _scaled(dlosses, p * t.sum(-1, keepdims=True) - t, y)
+
+
+@dataclass(frozen=True)
+class SigmoidCrossEntropy(Loss):
+    """L = Σᵢ ln(1 + eʸⁱ) − tᵢ·yᵢ, the binary cross-entropy of σ(y), so dy = dL · (σ(y) − t)."""
+
+    takes_logits = True
+
+    def check_target(self, y: Array, target: Array) -> None:
+        binary_targets(target, y.shape)
+
+    def forward(self, y: Array, target: Array) -> tuple[Array, Any]:
+        z, t = widen(y), _like(y, binary_targets(target, y.shape))
+        # The same expression from either side of 0, arranged so that nothing overflows.
+        tail = jnp.log1p(jnp.exp(jnp.where(z > 0, -z, z)))
+        return _total(tail + z * jnp.where(z > 0, 1 - t, -t)), (y, t)
+
+    def backward(self, saved: Any, dlosses: Array) -> Array:
+        y, t = saved
+        z = widen(y)  # σ(z) − t would cancel where σ(z) rounds to 1
+        return _scaled(dlosses, (1 - t) * lax.logistic(z) - t * lax.logistic(-z), y)
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Loss):
+    """L = −Σᵢ tᵢ·ln yᵢ on probabilities y, so dy = −dL · t / y.
+
+    Targets are labels counted from 0, or rows of probabilities. See `FLOOR` for y = 0.
+    """
+
+    def check_target(self, y: Array, target: Array) -> None:
+        class_targets(target, y.shape)
+
+    def forward(self, y: Array, target: Array) -> tuple[Array, Any]:
+        z = _probabilities(self, y)
+        t = class_rows(target, z)
+        return -_total(t * _log(z, _floor(y))), (y, z, t)
+
+    def backward(self, saved: Any, dlosses: Array) -> Array:
+        y, z, t = saved
+        return _scaled(dlosses, -t / jnp.maximum(z, _floor(y)), y)
+
+
+@dataclass(frozen=True)
+class BinaryCrossEntropy(Loss):
+    """L = −Σᵢ tᵢ·ln yᵢ + (1 − tᵢ)·ln(1 − yᵢ), so dy = dL · ((1 − t) / (1 − y) − t / y).
+
+    Outputs are probabilities. See `FLOOR` for y = 0 and y = 1.
+    """
+
+    def check_target(self, y: Array, target: Array) -> None:
+        binary_targets(target, y.shape)
+
+    def forward(self, y: Array, target: Array) -> tuple[Array, Any]:
+        z, t = _probabilities(self, y), _like(y, binary_targets(target, y.shape))
+        return -_total(t * _log(z, _floor(y)) + (1 - t) * _log(1 - z, _floor(y))), (y, z, t)
+
+    def backward(self, saved: Any, dlosses: Array) -> Array:
+        y, z, t = saved
+        slope = (1 - t) / jnp.maximum(1 - z, _floor(y)) - t / jnp.maximum(z, _floor(y))
+        return _scaled(dlosses, slope, y)
+
+
+def _like(y: Array, target: Array) -> Array:
+    return jnp.asarray(target, jnp.promote_types(jnp.result_type(y), jnp.float32))
+
+
+def _total(terms: Array) -> Array:
+    """Each example's sum over its outputs."""
+    return terms.sum(tuple(range(1, terms.ndim)))
+
+
+def _scaled(dlosses: Array, slope: Array, y: Array) -> Array:
+    """Each example's slope times its incoming gradient, in the dtype of `y`."""
+    dy = jnp.expand_dims(dlosses, range(1, slope.ndim)) * slope
+    return dy.astype(jnp.result_type(y))
+
+
+def _times(t: Array, log: Array) -> Array:
+    """t·log, with 0·ln 0 = 0, so that a logit of −∞ can rule a class out."""
+    return t * jnp.where(t == 0, 0, log)
+
+
+def _floor(y: Array) -> float:
+    return max(FLOOR, float(float_info(y.dtype).tiny))
+
+
+def _log(z: Array, floor: float) -> Array:
+    low = z < floor
+    return jnp.log(jnp.where(low, floor, z)) + jnp.where(low, z / floor - 1, 0)
+
+
+def _probabilities(loss: Loss, y: Array) -> Array:
+    """`y`, which must lie from 0 to 1. Under `jit`, where nothing can raise, the rest is NaN."""
+    z = widen(y)
+    outside = (z < 0) | (z > 1 + 4 * float(float_info(y.dtype).eps))
+    if not is_traced(outside) and outside.any():
+        raise ValueError(
+            f"{type(loss).__name__} got the output {z[outside][0]}, expected probabilities from "
+            "0 to 1; for logits use SoftmaxCrossEntropy or SigmoidCrossEntropy"
+        )
+    return z * jnp.where(outside, jnp.nan, 1)

@@ -1,0 +1,84 @@
+"""Targets as users give them, turned into arrays shaped like the network's output.
+
+A wrong shape is always an error. A wrong value is an error where values are known; under `jit`,
+where nothing can raise, it becomes NaN, which spreads to the loss and the gradient.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxnet.trees import is_traced
+from jaxnet.validate import first_false
+
+ROW_SUM_SLACK = 0.02
+"""How far from 1 a row of probabilities may sum: enough for bfloat16, or two printed digits."""
+
+
+def real_targets(target: Any, shape: tuple[int, ...]) -> Any:
+    """One finite number for each output. `(n,)` and `(n, 1)` stand for each other."""
+    if target.shape != shape and (*target.shape, 1) != shape and target.shape != (*shape, 1):
+        raise ValueError(
+            f"the targets have shape {target.shape}, expected the output's shape {shape}; "
+            "class labels need jax.nn.one_hot for this loss"
+        )
+    return _screened(target, lambda t: abs(t) < np.inf, "finite numbers").reshape(shape)
+
+
+def binary_targets(target: Any, shape: tuple[int, ...]) -> Any:
+    """One probability for each output."""
+    target = real_targets(target, shape)
+    return _screened(target, lambda t: (t >= 0) & (t <= 1), "values from 0 to 1")
+
+
+def class_targets(target: Any, shape: tuple[int, ...]) -> Any:
+    """Labels shaped `(..., 1)`, or rows of probabilities shaped like the output."""
+    if len(shape) < 2 or shape[-1] < 2:
+        raise ValueError(
+            f"the output has shape {shape}, expected (batch, classes) with two or more classes; "
+            "for a single output use SigmoidCrossEntropy or BinaryCrossEntropy"
+        )
+    *rows, classes = shape
+    if target.shape == shape:
+        return _screened(
+            binary_targets(target, shape),
+            lambda t: abs(t.astype("float32").sum(-1, keepdims=True) - 1) <= ROW_SUM_SLACK,
+            "rows of probabilities that sum to 1 (one_hot gives zeros for a label out of range)",
+        )
+    if target.shape not in (tuple(rows), (*rows, 1)):
+        raise ValueError(
+            f"the targets have shape {target.shape}, expected labels of shape {tuple(rows)} "
+            f"or probabilities of shape {shape}"
+        )
+
+    def is_label(t: Any) -> Any:
+        t = t.astype(jnp.promote_types(t.dtype, "float32"))  # `classes` may not fit in a uint8
+        return (t >= 0) & (t < classes) & (t.round() == t)
+
+    expected = f"whole labels from 0 to {classes - 1}, counted from 0, for {classes} outputs"
+    return _screened(target, is_label, expected).reshape(*rows, 1)
+
+
+def class_rows(target: Any, y: Array) -> Array:
+    """`class_targets` as rows of probabilities in the dtype of `y`."""
+    t = jnp.asarray(class_targets(target, y.shape), y.dtype)
+    if t.shape == y.shape:
+        return t
+    return jnp.where(jnp.isnan(t), t, t == jnp.arange(y.shape[-1], dtype=y.dtype))
+
+
+def _screened(target: Any, is_valid: Callable[[Any], Any], expected: str) -> Any:
+    if is_traced(target):
+        return jnp.where(is_valid(target), target, jnp.nan)
+    target = np.asarray(target)
+    with np.errstate(invalid="ignore"):
+        valid = is_valid(target)
+    if not valid.all():
+        index = first_false(valid)
+        index = index if valid.shape == target.shape else index[:-1]
+        found = "NaN" if np.isnan(target[index]).any() else target[index]
+        raise ValueError(f"the targets hold {found} at index {index}, expected {expected}")
+    return target

@@ -1,0 +1,142 @@
+"""Gradient descent: one step, and one epoch of steps."""
+
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.tree_util import keystr
+
+from jaxnet.autodiff import value_function
+from jaxnet.core import Mode, Params, child_key
+from jaxnet.objective import Batch, Objective
+from jaxnet.train.objectives import AnyObjective, backpropagate, check_data, require_objective
+from jaxnet.train.run import Run
+from jaxnet.train.shuffle import shuffled
+from jaxnet.trees import Tree, cast_like, is_inexact, widen
+from jaxnet.validate import count_examples, require_count, require_finite
+
+
+@dataclass(frozen=True)
+class Descent:
+    """How to train: an objective, an optax optimiser and a batch size.
+
+    Attributes:
+        objective: An `Objective`, a `Stateful`, or any `(params, batch) -> (loss, grads)`.
+        optimizer: Any optax optimiser. Reuse the object: a new one compiles anew.
+        batch_size: Examples per update. `None` is full-batch descent and 1 is stochastic.
+    """
+
+    objective: AnyObjective
+    optimizer: optax.GradientTransformation
+    _: KW_ONLY
+    batch_size: int | None
+
+    def __post_init__(self) -> None:
+        require_objective(self.objective)
+        if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
+            raise TypeError(
+                f"optimizer is {self.optimizer!r}, expected an optax optimiser; "
+                "a rate or a schedule goes inside one, as in optax.sgd(rate)"
+            )
+        if self.batch_size is not None:
+            require_count("batch_size", self.batch_size)
+
+    def init(self, params: Params, key: Array, state: Tree = None) -> Run:
+        """A run at epoch 0. `state` defaults to the network's `init_state`."""
+        for path, leaf in jax.tree.leaves_with_path(params):
+            if not is_inexact(leaf):
+                raise TypeError(
+                    f"params{keystr(path)} is {getattr(leaf, 'dtype', type(leaf).__name__)}, "
+                    "expected floats; split an Equinox model with eqx.partition first"
+                )
+        require_finite("params", params)
+        if state is None and isinstance(self.objective, Objective):
+            state = self.objective.net.init_state(params)
+        # Weakly typed leaves would turn strong in training, and compile a second time.
+        params, state = cast_like((params, state), (params, state))
+        opt_state = self.optimizer.init(params)
+        zero = jnp.zeros((), jnp.int32)
+        return Run(params, cast_like(opt_state, opt_state), state, _typed(key), zero, zero)
+
+    def step(self, run: Run, batch: Batch) -> tuple[Run, Array]:
+        """One update on the whole of `batch`. Returns the new run and the loss before it."""
+        self.check("batch", run, batch)
+        return _compiled_step(self, run, batch)  # type: ignore[no-any-return]
+
+    def epoch(self, run: Run, data: Batch) -> tuple[Run, Array]:
+        """One shuffled pass over `data`. Returns the new run and the examples' mean loss."""
+        self.check("data", run, data)
+        return _compiled_epoch(self, run, data)  # type: ignore[no-any-return]
+
+    def check(self, name: str, run: Run, data: Batch) -> int:
+        """Count the examples in `data`, and refuse a run or data that cannot be trained on."""
+        if not isinstance(run, Run):
+            raise TypeError(
+                f"run is a {type(run).__name__}, expected a Run from descent.init(params, key)"
+            )
+        return check_data(name, self.objective, run.params, data, Mode(run.key, run.state, True))
+
+
+def take_step(descent: Descent, run: Run, batch: Batch) -> tuple[Run, Array]:
+    """θ ← θ + the optimiser's update for ∂J/∂θ."""
+    mode = Mode(jax.random.fold_in(child_key(run.key, "step"), run.step), run.state, train=True)
+
+    def value_and_grad(params: Params) -> tuple[Array, Params]:
+        (loss, _), grads = backpropagate(descent.objective, params, batch, mode)
+        return loss, grads
+
+    (loss, state), grads = backpropagate(descent.objective, run.params, batch, mode)
+    updates, opt_state = optax.with_extra_args_support(descent.optimizer).update(
+        grads,
+        run.opt_state,
+        run.params,
+        value=loss,  # these three are for line searches and other optimisers that ask
+        grad=grads,
+        value_fn=value_function(value_and_grad),
+    )
+    run = replace(
+        run,
+        params=optax.apply_updates(run.params, updates),
+        opt_state=cast_like(opt_state, run.opt_state),
+        state=cast_like(state, run.state),
+        step=run.step + 1,
+    )
+    return run, widen(loss)
+
+
+def take_epoch(descent: Descent, run: Run, data: Batch) -> tuple[Run, Array]:
+    """Use each example once: in whole batches, then the remainder as a shorter one."""
+    count = count_examples("data", data)
+    size = min(descent.batch_size or count, count)
+
+    def step(run: Run, rows: Array) -> tuple[Run, Array]:
+        batch = jax.tree.map(lambda a: a.at[rows].get(mode="promise_in_bounds"), data)
+        return take_step(descent, run, batch)
+
+    if size == count:  # order makes no difference, so spare the copy
+        run, loss = take_step(descent, run, data)
+    else:
+        order = shuffled(jax.random.fold_in(child_key(run.key, "shuffle"), run.epoch), count)
+        whole = count - count % size
+        run, losses = lax.scan(step, run, order[:whole].reshape(-1, size))
+        loss = losses.mean() * (whole / count)
+        if whole < count:
+            run, last = step(run, order[whole:])
+            loss += last * (1 - whole / count)
+    return replace(run, epoch=run.epoch + 1), loss
+
+
+_compiled_step = jax.jit(take_step, static_argnums=0)
+_compiled_epoch = jax.jit(take_epoch, static_argnums=0)
+
+
+def _typed(key: Any) -> Array:
+    """A key from `jax.random.key` or `jax.random.PRNGKey`, as the former."""
+    if getattr(key, "dtype", None) == jnp.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(key)
+    if not (isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)) or key.ndim:
+        raise TypeError(f"key is {key!r}, expected one key such as jax.random.key(0)")
+    return key

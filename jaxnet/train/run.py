@@ -1,0 +1,66 @@
+"""Where training stands, and how it got there."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxnet.core import Params
+from jaxnet.trees import Tree
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Run:
+    """Everything needed to carry on training, as one pytree.
+
+    Attributes:
+        params: The parameters.
+        opt_state: The optimiser's state.
+        state: The network's state, such as batch norm's running statistics.
+        key: The run's seed. Shuffles and dropout masks derive from it and the two counters.
+        epoch: How many epochs are finished.
+        step: How many updates are made.
+    """
+
+    params: Params
+    opt_state: Tree
+    state: Tree
+    key: Array
+    epoch: Array
+    step: Array
+
+
+@dataclass(frozen=True)
+class History:
+    """One entry for each epoch of a `fit`.
+
+    Attributes:
+        loss: The mean over the examples of the objective at the step that used them.
+        validation_loss: The objective on the validation data after the epoch, or None.
+    """
+
+    loss: np.ndarray
+    validation_loss: np.ndarray | None = None
+
+
+class DivergenceError(FloatingPointError):
+    """The loss or the parameters stopped being finite.
+
+    Attributes:
+        epoch: The epoch in which it happened, counted from 1.
+        run: The run after the last finite epoch.
+        history: The history up to there.
+    """
+
+    def __init__(self, run: Run, history: History) -> None:
+        super().__init__(run, history)
+        self.run, self.history, self.epoch = run, history, int(run.epoch) + 1
+
+    def __str__(self) -> str:
+        return (
+            f"training diverged in epoch {self.epoch}: the loss or the parameters are no longer "
+            "finite. Lower the learning rate or scale the inputs. This error's .run and .history "
+            "hold the last finite epoch."
+        )

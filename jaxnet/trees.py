@@ -1,0 +1,97 @@
+"""Small helpers for pytrees of arrays."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import keystr
+
+Tree: TypeAlias = Any
+"""An array, or any nesting of dicts, lists, tuples and registered classes that holds arrays."""
+
+
+def is_array(leaf: object) -> bool:
+    """Whether `leaf` is a JAX or NumPy array."""
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def is_inexact(leaf: Any) -> bool:
+    """Whether `leaf` holds real or complex floats, and so can have a gradient."""
+    if hasattr(leaf, "dtype"):
+        return bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
+    return isinstance(leaf, float | complex)
+
+
+def is_traced(tree: Tree) -> bool:
+    """Whether `jit`, `vmap` or `grad` hides the value of any leaf."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def widen(x: Array) -> Array:
+    """`x` in at least float32, for sums that half precision would spoil."""
+    x = jnp.asarray(x)
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def float_info(dtype: Any) -> Any:
+    """`finfo` for any of JAX's float dtypes, bfloat16 included."""
+    return jnp.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
+def cast_like(tree: Tree, like: Tree) -> Tree:
+    """`tree` with each leaf in the dtype of its twin in `like`."""
+    return jax.tree.map(lambda a, b: jnp.asarray(a, jnp.result_type(b)), tree, like)
+
+
+def all_finite(tree: Tree) -> Array:
+    """Whether no leaf holds a NaN or an infinity."""
+    floats = filter(is_inexact, jax.tree.leaves(tree))
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in floats], bool).all()
+
+
+def shapes(tree: Tree) -> dict[str, tuple[int, ...]]:
+    """The shape of each leaf, by its path."""
+    return {keystr(path): np.shape(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def mismatch(name: str, got: Tree, expected: Tree) -> str | None:
+    """The first difference in structure or shape between two trees, in words."""
+    have, want = shapes(got), shapes(expected)
+    if have.keys() != want.keys():
+        came, due = (
+            ", ".join(name + path for path in paths) or "nothing" for paths in (have, want)
+        )
+        return f"got {came}, expected {due}"
+    for path, shape in want.items():
+        if have[path] != shape:
+            return f"{name}{path} has shape {have[path]}, expected {shape}"
+    forms: list[Any] = [jax.tree.structure(got), jax.tree.structure(expected)]
+    if want and forms[0] != forms[1]:
+        return f"{name} is {forms[0]}, expected {forms[1]}"
+    return None
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Frame:
+    """What is left of a tree when `split` has taken some leaves out. JAX treats it as static."""
+
+    structure: Any
+    kept: tuple[tuple[int, Any], ...]
+
+    def fill(self, taken: list[Any]) -> Tree:
+        """The whole tree, with `taken` in the gaps."""
+        kept, rest = dict(self.kept), iter(taken)
+        count = self.structure.num_leaves
+        return self.structure.unflatten(kept[i] if i in kept else next(rest) for i in range(count))
+
+
+def split(tree: Tree, take: Callable[[Any], bool]) -> tuple[list[Any], Frame]:
+    """The leaves that `take` accepts, and the frame that puts them back."""
+    leaves, structure = jax.tree.flatten(tree)
+    kept = tuple((i, leaf) for i, leaf in enumerate(leaves) if not take(leaf))
+    return [leaf for leaf in leaves if take(leaf)], Frame(structure, kept)

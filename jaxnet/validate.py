@@ -1,0 +1,91 @@
+"""Checks at the public edge, where JAX would clamp, broadcast or cast in silence."""
+
+import dataclasses
+import math
+from abc import ABCMeta
+from numbers import Integral, Real
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import keystr
+
+from jaxnet.trees import Tree, is_array, is_inexact, is_traced
+
+
+class Description(ABCMeta):
+    """Metaclass of layers and losses. `jit` reuses the code that it compiled for an equal
+    object, so everything that sets one apart must be in its fields, and be hashable."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        made = super().__call__(*args, **kwargs)
+        fields = {field.name for field in dataclasses.fields(made)}
+        for name, value in vars(made).items():
+            if name not in fields:
+                raise TypeError(
+                    f"{cls.__name__}.{name} is not a dataclass field: decorate the class with "
+                    "@dataclass(frozen=True) and declare it there"
+                )
+            try:
+                hash(value)
+            except TypeError:
+                raise TypeError(
+                    f"{cls.__name__}.{name} got {type(value).__name__}, expected a hashable "
+                    "setting such as a number or a tuple; arrays belong in the parameters"
+                ) from None
+        return made
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    """Refuse anything but a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} is {value!r}, expected an integer of at least {least}")
+
+
+def require_number(name: str, value: object, least: float = -math.inf) -> None:
+    """Refuse anything but a finite number of at least `least`."""
+    if not isinstance(value, Real) or not math.isfinite(value) or float(value) < least:
+        bound = f" of at least {least:g}" if least > -math.inf else ""
+        raise ValueError(f"{name} is {value!r}, expected a finite number{bound}")
+
+
+def count_examples(name: str, data: Tree) -> int:
+    """The length that all the arrays in `data` share."""
+    lengths = {}
+    for path, leaf in jax.tree.leaves_with_path(data):
+        where = name + keystr(path)
+        if not is_array(leaf):
+            raise TypeError(
+                f"{where} is of type {type(leaf).__name__}, expected a NumPy or JAX array; "
+                "convert lists and data frames with np.asarray"
+            )
+        if leaf.ndim == 0:
+            raise ValueError(
+                f"{where} is a scalar, expected one row per example; "
+                "give a single example a batch axis with [None]"
+            )
+        lengths[where] = leaf.shape[0]
+    if len(set(lengths.values())) > 1:
+        listing = ", ".join(f"{where} has {length}" for where, length in lengths.items())
+        raise ValueError(f"expected arrays of the same length, but {listing} examples")
+    if not any(lengths.values()):
+        raise ValueError(f"{name} has no examples, expected at least one")
+    return int(next(iter(lengths.values())))
+
+
+def require_finite(name: str, tree: Tree) -> None:
+    """Name the first NaN or infinity. Traced leaves have no values yet, and pass."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if is_inexact(leaf) and not is_traced(leaf):
+            values = np.asarray(leaf)
+            if not (finite := np.isfinite(values)).all():
+                index = first_false(finite)
+                found = "NaN" if np.isnan(values[index]) else values[index]
+                raise ValueError(
+                    f"{name}{keystr(path)} holds {found} at index {index}, expected finite numbers"
+                )
+
+
+def first_false(mask: np.ndarray) -> tuple[int, ...]:
+    """The index of the first false entry."""
+    return tuple(int(i) for i in np.unravel_index(np.argmin(mask), mask.shape))
