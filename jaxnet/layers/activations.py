@@ -4,12 +4,15 @@ No `forward` here calls a function that carries a custom derivative, as `jax.nn.
 autodiff is an independent witness for each backward rule.
 """
 
+import math
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnet.core import FloatLayer, Mode, Params
+from jaxnet.trees import widen
+from jaxnet.validate import require_number
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,41 @@ class Relu(FloatLayer):
 
     def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
         return {}, jnp.where(saved <= 0, 0, dy)
+
+
+@dataclass(frozen=True)
+class LeakyRelu(FloatLayer):
+    """y = x where x > 0 and slope·x elsewhere, so dx = dy or slope·dy (the latter at x = 0)."""
+
+    slope: float = 0.01
+
+    def __post_init__(self) -> None:
+        require_number("LeakyRelu: slope", self.slope)
+
+    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
+        return jnp.where(x > 0, x, float(self.slope) * x), x
+
+    def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
+        return {}, jnp.where(saved > 0, dy, float(self.slope) * dy)
+
+
+@dataclass(frozen=True)
+class Gelu(FloatLayer):
+    """y = x·Φ(x), so dx = dy · (Φ(x) + x·φ(x)), for the normal distribution Φ and its density φ.
+
+    This is the exact form, and not the approximation by tanh.
+    """
+
+    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, tuple[Array, Array]]:
+        cdf = lax.erfc(-widen(x) * math.sqrt(0.5)) / 2  # 1 + erf would cancel far below 0
+        return (x * cdf).astype(x.dtype), (x, cdf)
+
+    def backward(
+        self, params: Params, saved: tuple[Array, Array], dy: Array
+    ) -> tuple[Params, Array]:
+        x, cdf = saved
+        density = jnp.exp(-(widen(x) ** 2) / 2) / math.sqrt(2 * math.pi)
+        return {}, (dy * (cdf + x * density)).astype(x.dtype)
 
 
 @dataclass(frozen=True)

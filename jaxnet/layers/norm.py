@@ -1,0 +1,147 @@
+"""Normalisation. Statistics are taken and kept in at least float32."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxnet.core import FloatLayer, LayerError, Mode, Params
+from jaxnet.trees import Tree, cast_like, mismatch, widen
+from jaxnet.validate import require_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Norm(FloatLayer):
+    """What both norms share: y = x̂·scale + bias, with x̂ = (x − μ)·r and r = 1 / √(σ² + eps)."""
+
+    eps: float = 1e-5
+
+    def __post_init__(self) -> None:
+        require_number(f"{type(self).__name__}: eps", self.eps)
+        if self.eps <= 0:
+            raise LayerError(self, f"eps is {self.eps!r}, expected a positive number")
+
+    def check_input(self, x: Array) -> None:
+        super().check_input(x)
+        if x.ndim == 0 or x.shape[-1] == 0:
+            raise LayerError(self, f"the input has shape {x.shape}, expected (batch, features)")
+
+    def init(self, key: Array, x: Array) -> Params:
+        self.check_input(x)
+        ones = jnp.ones(x.shape[-1], jnp.result_type(x))
+        return {"scale": ones, "bias": jnp.zeros_like(ones)}
+
+    def _normalise(
+        self, params: Params, x: Array, mean: Array, var: Array
+    ) -> tuple[Array, Array, Array]:
+        """y, x̂ and r."""
+        r = lax.rsqrt(var + float(self.eps))
+        normal = (x - mean) * r
+        y = normal * params["scale"] + params["bias"]
+        return y.astype(jnp.result_type(x, *params.values())), normal, r
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerNorm(_Norm):
+    """y = x̂·scale + bias, where x̂ = (x − μ)·r, r = 1 / √(σ² + eps), and μ, σ² span the last axis.
+
+    With g = dy·scale, dx = r·(g − mean g − x̂·mean(g·x̂)). dscale = Σ dy·x̂ and dbias = Σ dy.
+    """
+
+    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
+        y, normal, r = self._normalise(params, x, *_moments(x, (-1,)))
+        return y, (normal, r)
+
+    def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
+        normal, r = saved
+        g = widen(dy) * params["scale"]
+        dx = r * (g - g.mean(-1, keepdims=True) - normal * (g * normal).mean(-1, keepdims=True))
+        return _dparams(normal, dy), dx
+
+
+class Moments(NamedTuple):
+    """What a batch adds to the running statistics."""
+
+    mean: Array
+    var: Array
+    examples: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchNorm(_Norm):
+    """y = x̂·scale + bias, where x̂ = (x − μ)·r, r = 1 / √(σ² + eps), and μ, σ² are per feature.
+
+    dscale = Σ dy·x̂ and dbias = Σ dy. In training, μ and σ² are those of the batch's n values
+    (examples × pixels), so dx = r·scale·(dy − dbias / n − x̂·dscale / n). In evaluation they are
+    the running statistics in `mode.state`, so dx = r·scale·dy. A single value has no spread, so
+    training treats n = 1 as evaluation does.
+
+    The running statistics average the batches' means and unbiased variances. A batch weighs as
+    much as it has examples, times `momentum` for each step since. So the first batch replaces
+    the starting values, and a short last batch counts for little.
+    """
+
+    momentum: float = 0.9
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_number("BatchNorm: momentum", self.momentum, least=0)
+        if self.momentum > 1:
+            raise LayerError(self, f"momentum is {self.momentum!r}, expected a number from 0 to 1")
+
+    def init_state(self, params: Params) -> Tree:
+        self.check_params(params, params.get("scale", jnp.ones(1)))
+        ones = jnp.ones_like(widen(params["scale"]))
+        return {"mean": jnp.zeros_like(ones), "var": ones, "weight": jnp.zeros((), ones.dtype)}
+
+    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
+        n = math.prod(x.shape[:-1])
+        if mode.train and n > 1:
+            mean, var = _moments(x, tuple(range(x.ndim - 1)))
+            moments = Moments(mean.ravel(), var.ravel() * (n / (n - 1)), len(x))
+        else:
+            (mean, var), moments = self._running(params, mode.state), None
+        y, normal, r = self._normalise(params, x, mean, var)
+        return y, (normal, r, moments)
+
+    def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
+        normal, r, moments = saved
+        dparams, n = _dparams(normal, dy), math.prod(dy.shape[:-1])
+        if moments is not None:  # μ and σ² depend on x too
+            dy = dy - dparams["bias"] / n - normal * (dparams["scale"] / n)
+        return dparams, r * params["scale"] * dy
+
+    def next_state(self, state: Tree, saved: Any) -> Tree:
+        *_, moments = saved
+        if moments is None:
+            return state
+        weight = float(self.momentum) * state["weight"] + moments.examples
+        share = moments.examples / weight
+        mean = (1 - share) * state["mean"] + share * moments.mean
+        var = (1 - share) * state["var"] + share * moments.var
+        return cast_like({"mean": mean, "var": var, "weight": weight}, state)
+
+    def _running(self, params: Params, state: Tree) -> tuple[Array, Array]:
+        if state is None:
+            raise LayerError(
+                self,
+                "the mode has no state, expected running statistics: pass the whole run to "
+                "predict or evaluate, or call with Mode(state=run.state)",
+            )
+        if problem := mismatch("state", state, self.init_state(params)):
+            raise LayerError(self, problem)
+        return widen(state["mean"]), widen(state["var"])
+
+
+def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """μ and σ², in two passes because mean(x²) − μ² cancels when μ is large."""
+    x = widen(x)
+    mean = x.mean(axes, keepdims=True)
+    return mean, jnp.square(x - mean).mean(axes, keepdims=True)
+
+
+def _dparams(normal: Array, dy: Array) -> Params:
+    examples = tuple(range(dy.ndim - 1))
+    return {"scale": (dy * normal).sum(examples), "bias": widen(dy).sum(examples)}
