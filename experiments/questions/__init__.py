@@ -1,0 +1,1 @@
+"""One script per question. Each prints its numbers and draws one figure."""
