@@ -89,7 +89,7 @@ class SigmoidCrossEntropy(Loss):
         z, t = widen(y), _like(y, binary_targets(target, y.shape))
         # The same expression from either side of 0, arranged so that nothing overflows.
         tail = jnp.log1p(jnp.exp(jnp.where(z > 0, -z, z)))
-        return _total(tail + z * jnp.where(z > 0, 1 - t, -t)), (y, t)
+        return _total(tail + _times(jnp.where(z > 0, 1 - t, -t), z)), (y, t)
 
     def backward(self, saved: Any, dlosses: Array) -> Array:
         y, t = saved
@@ -154,7 +154,7 @@ def _scaled(dlosses: Array, slope: Array, y: Array) -> Array:
 
 def _times(t: Array, log: Array) -> Array:
     """t·log, with 0·ln 0 = 0, so that a logit of −∞ can rule a class out."""
-    return t * jnp.where(t == 0, 0, log)
+    return t * jnp.where((t == 0) & jnp.isinf(log), 0, log)
 
 
 def _floor(y: Array) -> float:
@@ -170,9 +170,11 @@ def _probabilities(loss: Loss, y: Array) -> Array:
     """`y`, which must lie from 0 to 1. Under `jit`, where nothing can raise, the rest is NaN."""
     z = widen(y)
     outside = (z < 0) | (z > 1 + 4 * float(float_info(y.dtype).eps))
+    known = lax.stop_gradient(z)  # the values, even under `jax.grad`
     if not is_traced(outside) and outside.any():
         raise ValueError(
-            f"{type(loss).__name__} got the output {z[outside][0]}, expected probabilities from "
-            "0 to 1; for logits use SoftmaxCrossEntropy or SigmoidCrossEntropy"
+            f"{type(loss).__name__} got the output {known[outside][0]:g}, expected probabilities "
+            "from 0 to 1; for logits use SoftmaxCrossEntropy or SigmoidCrossEntropy"
         )
+    z -= jnp.maximum(known - 1, 0)  # what rounding left just above 1 counts as 1
     return z * jnp.where(outside, jnp.nan, 1)

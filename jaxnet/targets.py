@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnet.trees import is_traced
+from jaxnet.trees import is_array, is_traced
 from jaxnet.validate import first_false
 
 ROW_SUM_SLACK = 0.02
@@ -20,6 +20,7 @@ ROW_SUM_SLACK = 0.02
 
 def real_targets(target: Any, shape: tuple[int, ...]) -> Any:
     """One finite number for each output. `(n,)` and `(n, 1)` stand for each other."""
+    _require_numbers(target)
     if target.shape != shape and (*target.shape, 1) != shape and target.shape != (*shape, 1):
         raise ValueError(
             f"the targets have shape {target.shape}, expected the output's shape {shape}; "
@@ -36,6 +37,7 @@ def binary_targets(target: Any, shape: tuple[int, ...]) -> Any:
 
 def class_targets(target: Any, shape: tuple[int, ...]) -> Any:
     """Labels shaped `(..., 1)`, or rows of probabilities shaped like the output."""
+    _require_numbers(target)
     if len(shape) < 2 or shape[-1] < 2:
         raise ValueError(
             f"the output has shape {shape}, expected (batch, classes) with two or more classes; "
@@ -68,6 +70,18 @@ def class_rows(target: Any, y: Array) -> Array:
     if t.shape == y.shape:
         return t
     return jnp.where(jnp.isnan(t), t, t == jnp.arange(y.shape[-1], dtype=y.dtype))
+
+
+def _require_numbers(target: Any) -> None:
+    if not is_array(target):
+        raise TypeError(
+            f"the targets are of type {type(target).__name__}, expected one NumPy or JAX array"
+        )
+    if not any(jnp.issubdtype(target.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise TypeError(
+            f"the targets have dtype {target.dtype}, expected real numbers; "
+            "np.unique(names, return_inverse=True) turns class names into labels"
+        )
 
 
 def _screened(target: Any, is_valid: Callable[[Any], Any], expected: str) -> Any:

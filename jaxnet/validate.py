@@ -1,6 +1,7 @@
 """Checks at the public edge, where JAX would clamp, broadcast or cast in silence."""
 
 import dataclasses
+import inspect
 import math
 from abc import ABCMeta
 from numbers import Integral, Real
@@ -19,21 +20,32 @@ class Description(ABCMeta):
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         made = super().__call__(*args, **kwargs)
-        fields = {field.name for field in dataclasses.fields(made)}
-        for name, value in vars(made).items():
+        fields = {field.name: field for field in dataclasses.fields(made)}
+        for name in (*vars(made), *fields):
             if name not in fields:
                 raise TypeError(
                     f"{cls.__name__}.{name} is not a dataclass field: decorate the class with "
                     "@dataclass(frozen=True) and declare it there"
                 )
+            if not (fields[name].compare and made.__dataclass_params__.eq):
+                raise TypeError(
+                    f"{cls.__name__}.{name} is left out of ==, so jit would reuse the code for "
+                    "another value of it: remove eq=False or compare=False"
+                )
             try:
-                hash(value)
+                hash(value := getattr(made, name))
             except TypeError:
                 raise TypeError(
                     f"{cls.__name__}.{name} got {type(value).__name__}, expected a hashable "
                     "setting such as a number or a tuple; arrays belong in the parameters"
                 ) from None
         return made
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """The fields, for `help` and editors, which would otherwise show `__call__`'s arguments."""
+        signature = inspect.signature(inspect.getattr_static(cls, "__init__"))
+        return signature.replace(parameters=list(signature.parameters.values())[1:])
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:
@@ -46,7 +58,8 @@ def require_number(name: str, value: object, least: float = -math.inf) -> None:
     """Refuse anything but a finite number of at least `least`."""
     if not isinstance(value, Real) or not math.isfinite(value) or float(value) < least:
         bound = f" of at least {least:g}" if least > -math.inf else ""
-        raise ValueError(f"{name} is {value!r}, expected a finite number{bound}")
+        advice = "; convert an array with float()" if isinstance(value, jax.Array) else ""
+        raise ValueError(f"{name} is {value!r}, expected a finite number{bound}{advice}")
 
 
 def count_examples(name: str, data: Tree) -> int:
