@@ -1,0 +1,1 @@
+"""The gradient checker. docs/method.md explains how it reaches a verdict."""

@@ -1,0 +1,206 @@
+"""Find every custom rule that a program reaches, and check each on its own."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import SequenceKey
+
+from jaxnet.check import jaxprs
+from jaxnet.check.engine import check
+from jaxnet.check.jaxprs import Equation, Value
+from jaxnet.check.machine import Subject, settings
+from jaxnet.check.pullbacks import forward_mode, reverse_mode
+from jaxnet.check.report import Report, Row, conclude, excuse, inexact_names
+from jaxnet.check.site import widened
+from jaxnet.trees import Tree, is_array, is_inexact, split
+
+CALLS = 16
+"""A rule in a loop is checked on at most this many evenly spaced calls, and the extreme ones."""
+
+
+def audit(
+    f: Callable[..., Tree],
+    *args: Tree,
+    inexact: Iterable[str] = (),
+    seed: int = 0,
+    raises: bool = True,
+) -> Report:
+    """Check every `custom_vjp` and `custom_jvp` that `f(*args)` reaches, at the values it gets.
+
+    Rules are found inside `jit`, `scan`, `while_loop`, `cond`, `vmap` and `checkpoint`, and are
+    named `function at file:line`. One that could not be checked is listed as inconclusive.
+
+    Args:
+        f: Any function that JAX can trace, such as a Flax or Equinox loss.
+        args: Its arguments.
+        inexact: Names of functions whose rules differ from the true gradient on purpose.
+        seed: The seed of the random cotangents and probes.
+        raises: Whether to raise unless the verdict is ok.
+
+    Raises:
+        GradientError: The verdict is wrong or inconclusive.
+    """
+    __tracebackhide__ = True
+    arrays, frame = split(args, lambda leaf: is_array(leaf) or is_inexact(leaf))
+
+    def trace(arrays: list[Any]) -> jaxprs.Jaxpr:
+        return jax.make_jaxpr(
+            lambda *arrays: jax.tree.leaves(split(f(*frame.fill(list(arrays))), is_array)[0])
+        )(*arrays)
+
+    with settings(wide=False):
+        arrays = [jnp.asarray(array) for array in arrays]
+        jaxpr = trace(arrays)
+        rules = jaxprs.rules_in(jaxpr.eqns)
+        sources = [jaxprs.rule_source(rule) for rule in rules]
+        excused = inexact_names(inexact, [source.partition(" at ")[0] for source in sources])
+        logs = {id(rule): _Log() for rule in rules}
+        given = [Value(array, is_inexact(array)) for array in arrays]
+        jaxprs.watch(jaxpr, given, lambda rule, operands: logs[id(rule)].add(operands))
+
+    found: dict[str, list[Row]] = {source: [] for source in sources}
+    for rule, twin, source in zip(rules, _twins(rules, trace, arrays), sources, strict=True):
+        if log := logs.pop(id(rule), None):  # a jitted function's equations recur
+            found[source] += _check_rule(_shortened(source), rule, twin, log, seed)
+
+    rows = []
+    for source, candidates in found.items():
+        worst = _worst_by_leaf(candidates) or [
+            Row("inconclusive", _shortened(source), hint=_UNREACHED)
+        ]
+        rows += map(excuse, worst) if source.partition(" at ")[0] in excused else worst
+    return conclude(rows or [Row("inconclusive", "audit", hint=_NO_RULES)], raises)
+
+
+@dataclass
+class _Log:
+    """A bounded sample of the calls of one rule."""
+
+    count: int = 0
+    stride: int = 1
+    spaced: dict[int, list[Value]] = field(default_factory=dict)
+    extreme: dict[str, tuple[float, int, list[Value]]] = field(default_factory=dict)
+
+    def add(self, operands: list[Value]) -> None:
+        if self.count % self.stride == 0:
+            self.spaced[self.count] = operands
+        if len(self.spaced) > CALLS:
+            self.stride *= 2
+            self.spaced = {n: call for n, call in self.spaced.items() if n % self.stride == 0}
+        floats = [
+            np.asarray(v.array).real.astype(float).ravel() for v in operands if is_inexact(v.array)
+        ]
+        values = np.concatenate([np.zeros(0), *floats])
+        scores = {
+            "highest": values.max(initial=-np.inf),
+            "lowest": -values.min(initial=np.inf),
+            "nearest zero": -np.abs(values).min(initial=np.inf),
+            "last": self.count,
+        }
+        for kind, score in scores.items():
+            if kind not in self.extreme or score > self.extreme[kind][0]:
+                self.extreme[kind] = (score, self.count, operands)
+        self.count += 1
+
+    def calls(self) -> list[list[Value]]:
+        kept = self.spaced | {n: call for _, n, call in self.extreme.values()}
+        return [kept[n] for n in sorted(kept)]
+
+
+def _twins(
+    rules: list[Equation], trace: Callable[[list[Any]], jaxprs.Jaxpr], arrays: list[Any]
+) -> list[Equation | None]:
+    """The same rules from a float64 trace of the program, if it allows one."""
+
+    def outline(rules: list[Equation]) -> list[Any]:
+        return [
+            (jaxprs.rule_source(rule), [kind.shape for kind in jaxprs.operand_types(rule)])
+            for rule in rules
+        ]
+
+    try:
+        with settings(wide=True):
+            twins: list[Equation | None] = [
+                *jaxprs.rules_in(trace(list(map(widened, arrays))).eqns)
+            ]
+    except Exception:  # it allows only its own dtypes
+        twins = []
+    return twins if outline(twins) == outline(rules) else [None] * len(rules)
+
+
+def _check_rule(
+    name: str, rule: Equation, twin: Equation | None, log: _Log, seed: int
+) -> list[Row]:
+    """The rows of every sampled call of one rule."""
+    names = jaxprs.rule_operands(rule)
+
+    def function(floats: dict[int, Any], fixed: dict[int, Any]) -> Tree:
+        own = jaxprs.operand_types(rule)
+        wide = any(array.dtype != own[i].dtype for i, array in floats.items())
+        equation = twin if wide else rule
+        if equation is None:
+            raise TypeError("the program does not run in float64")
+        operands = floats | fixed
+        kinds = enumerate(jaxprs.operand_types(equation))
+        return jaxprs.apply(equation, [_cast(operands[i], kind) for i, kind in kinds])
+
+    subjects = [Subject(function, mode(function)) for mode in (reverse_mode, forward_mode)]
+    rows = []
+    for call in log.calls():
+        arrays = dict(enumerate(map(_cast, (v.array for v in call), jaxprs.operand_types(rule))))
+        floats = {i: arrays.pop(i) for i in names}
+        for row in _attempt(name, subjects, floats, arrays, seed):
+            if not row.path:
+                rows.append(row)
+                continue
+            position = row.path[0].key
+            # Zeros are the way to say that a constant, such as a mask, has no gradient.
+            if row.scale != 0 or call[position].live or not any(v.live for v in call):
+                path = (SequenceKey(position - min(names)),)
+                rows.append(replace(row, path=path, leaf=names[position]))
+    if (checked := len(log.calls())) < log.count:
+        note = f"checked on {checked} of {log.count} calls"
+        rows = [replace(row, hint=note) if row.verdict == "ok" else row for row in rows]
+    return rows
+
+
+def _attempt(name: str, subjects: list[Subject], floats: Tree, fixed: Tree, seed: int) -> list[Row]:
+    """Rows by reverse mode or else, for a rule that JAX cannot transpose, by forward mode."""
+    errors = []
+    for subject in subjects:
+        try:
+            return check(name, subject, floats, fixed, seed)
+        except Exception as error:  # one rule that cannot run must not hide the others
+            errors.append(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
+    return [Row("inconclusive", name, hint=f"the rule could not be run ({errors[0]})")]
+
+
+def _worst_by_leaf(rows: list[Row]) -> list[Row]:
+    def badness(row: Row) -> tuple[int, float]:
+        blur = row.resolution / row.scale if row.scale > 0 else 0
+        return ["ok", "inconclusive", "wrong"].index(row.verdict), blur
+
+    paths = dict.fromkeys(row.path for row in rows)
+    return [max((row for row in rows if row.path == path), key=badness) for path in paths]
+
+
+def _cast(array: Any, kind: Any) -> Any:
+    return jnp.asarray(array, kind.dtype) if is_inexact(kind) else jnp.asarray(array)
+
+
+def _shortened(source: str) -> str:
+    """`name at file:line`, with no more of the file's path than its folder."""
+    name, at, place = source.partition(" at ")
+    return name + at + os.sep.join(place.split(os.sep)[-2:])
+
+
+_UNREACHED = (
+    "the rule was not checked: these arguments do not reach it, or it lies inside a construct "
+    "that audit cannot enter. Audit other arguments, or call check_vjp on it"
+)
+_NO_RULES = "there is nothing to check: the function reaches no custom_vjp or custom_jvp"

@@ -1,0 +1,103 @@
+"""Finite differences of Φ along one direction."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxnet.check import ladder
+from jaxnet.check.layout import Vector
+from jaxnet.check.site import Site
+from jaxnet.trees import float_info
+
+
+class Direction(NamedTuple):
+    """A vector that is 0 outside `entries`."""
+
+    entries: Vector
+    values: Vector
+
+    def dot(self, gradient: Vector) -> float:
+        """The slope along this direction that a gradient stands for."""
+        return float((gradient[self.entries] * self.values).sum())
+
+
+def axis(entry: int) -> Direction:
+    """The direction of one entry."""
+    return Direction(np.array([entry]), np.ones(1))
+
+
+@dataclass(frozen=True)
+class Line:
+    """Φ(x + t·direction), beside the gradient that is claimed for it."""
+
+    site: Site
+    direction: Direction
+    claimed: Vector
+
+    def point(self, t: float) -> Vector:
+        """x + t·direction, as nearly as the dtypes allow."""
+        x = self.site.x.copy()
+        x[self.direction.entries] += t * self.direction.values
+        return self.site.machine.inputs.rounded(x)
+
+    def change(self, t: float) -> tuple[Vector, float]:
+        """The change in each output, and in Φ.
+
+        Outputs are subtracted before they are summed, so those that the step leaves alone add no
+        noise. The claimed gradient makes up for the rounding of the step itself.
+        """
+        site, (entries, values) = self.site, self.direction
+        x = self.point(t)
+        y = site.output(x)
+        changes = np.where((y == site.y) | (site.cotangent == 0), 0, y - site.y)
+        missed = t * values - (x[entries].astype(np.float64) - site.x[entries])
+        amends = np.nansum(self.claimed[entries] * missed)
+        return changes, float(np.einsum("i,i", changes, site.cotangent) + amends)
+
+    def central(self, t: float) -> float:
+        """The two-sided quotient."""
+        return (self.change(t)[1] - self.change(-t)[1]) / (2 * t)
+
+    def short_ladder(self) -> ladder.Samples:
+        """Samples about the best step for an ordinary function."""
+        return self._sample(self._unit() * ladder.short_ladder(self.site.machine.eps))
+
+    def full_ladder(self, shift: float = 0.0) -> ladder.Samples:
+        """Samples from the smallest step that moves x, up to the size of x, or 1 if greater."""
+        site, (entries, values) = self.site, self.direction
+        leaf = site.machine.inputs.leaf_at(entries[0])
+        size = max(float(site.sizes[entries].max()), site.typical(leaf), 1)
+        reach = size / np.abs(values).max() / self._unit()
+        eps = float(float_info(leaf.dtype).eps)
+        return self._sample(self._unit() * ladder.full_ladder(eps, reach, shift))
+
+    def _unit(self) -> float:
+        """The step that changes a usual entry of the direction by its own size."""
+        entries, values = (a[:: 1 + len(a) // 4096] for a in self.direction)
+        moving = values != 0
+        units = self.site.sizes[entries[moving]] / np.abs(values[moving])
+        return float(np.median(units)) if units.any() else 1.0
+
+    def _sample(self, steps: Vector) -> ladder.Samples:
+        site = self.site
+        quotients, still = np.full((2, len(steps)), np.nan), np.zeros((2, len(steps)), bool)
+        depends = np.zeros(len(site.y), bool)
+        for side, sign in enumerate((1, -1)):
+            for rung, t in enumerate(sign * steps):
+                changes, total = self.change(t)
+                if not np.isfinite(total):
+                    break  # the edge of the domain: go no further
+                moved = changes != 0
+                depends |= moved
+                quotients[side, rung], still[side, rung] = total / t, not moved.any()
+        # If nothing moved, any one output might have, had it more digits.
+        rounding = length(site.rounding[depends]) if depends.any() else site.rounding.max()
+        size = max(rounding / site.machine.eps, float(np.abs(site.cotangent).max()))
+        return ladder.Samples(steps, quotients, still, rounding, size, site.machine.eps)
+
+
+def length(vector: Vector) -> float:
+    """The Euclidean length, without overflow or underflow."""
+    peak = float(np.abs(vector).max(initial=0))
+    return peak * float(np.sqrt(((vector / peak) ** 2).sum())) if 0 < peak < np.inf else peak

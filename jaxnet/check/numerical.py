@@ -1,0 +1,180 @@
+"""Gradients by finite differences, entry by entry."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnet.check import jaxprs, ladder
+from jaxnet.check.functions import as_called, scalar_function
+from jaxnet.check.layout import Leaf, Vector, partition
+from jaxnet.check.machine import Subject, settings, trace
+from jaxnet.check.pullbacks import Function, reverse_mode
+from jaxnet.check.site import Site, own_site, wide_site
+from jaxnet.trees import Tree, float_info, is_traced
+
+_BATCH_ENTRIES = 2**20
+"""A batch of evaluations holds at most this many parameters, or one copy of them."""
+
+_CHUNK = 4096
+"""How many entries' ladders are held at a time."""
+
+
+class NumericalEstimate(NamedTuple):
+    """Three float64 trees shaped like the parameters: the slope, its error bound and its step."""
+
+    slope: Tree
+    bound: Tree
+    step: Tree
+
+
+def numerical_grad(
+    f: Callable[[Tree], Any], params: Tree, *, eps: float | Array | None = None, sides: int = 2
+) -> Tree:
+    """The gradient of the scalar `f(params)` by finite differences, shaped like `params`.
+
+    Args:
+        f: The function. It is jitted and batched over the entries, unless it is NumPy code.
+        params: The point. Leaves that are not floats are left alone, and come back as None.
+        eps: The step of the textbook formula, which then runs exactly as written, in the dtype
+            of `params`, also under `jit` and `vmap`. By default each entry gets the step that
+            suits it, in float64 if `f` allows; see `numerical_estimate`.
+        sides: 2 for (f(θ + ε) − f(θ − ε)) / 2ε, or 1 for (f(θ + ε) − f(θ)) / ε.
+    """
+    if sides not in (1, 2):
+        raise ValueError(f"sides is {sides!r}, expected 1 or 2")
+    if eps is not None and not is_traced(eps) and not (np.ndim(eps) == 0 and 0 < eps < np.inf):
+        raise ValueError(f"eps is {eps!r}, expected one positive number, or None")
+    function, floats = _prepared(f, params)
+    if eps is None:
+        slopes = _adaptive(function, floats, sides).slope
+        return jax.tree.map(lambda slope, a: _like(slope, a), slopes, floats)
+
+    leaves, structure = jax.tree.flatten(floats)
+    evaluate = _evaluator(function, floats)
+
+    def slope(which: int, leaf: Any) -> Any:
+        entries, x = (
+            np.arange(np.size(leaf)),
+            leaf.ravel() if hasattr(leaf, "ravel") else np.ravel(leaf),
+        )
+        step = jnp.asarray(eps, x.dtype) if isinstance(x, jax.Array) else x.dtype.type(eps)
+        above = evaluate(leaves, which, entries, x + step)
+        below = evaluate(leaves, which, entries, x - step) if sides == 2 else function(floats, None)
+        return _like(((above - below) / (sides * eps)).reshape(np.shape(leaf)), leaf)
+
+    return structure.unflatten(slope(*pair) for pair in enumerate(leaves))
+
+
+def numerical_estimate(f: Callable[[Tree], Any], params: Tree) -> NumericalEstimate:
+    """`numerical_grad`'s default estimate, with each entry's error bound and chosen step.
+
+    At a kink the slope is the mean of the two sides, and the bound covers both.
+    """
+    return _adaptive(*_prepared(f, params), sides=2)
+
+
+def _prepared(f: Callable[[Tree], Any], params: Tree) -> tuple[Function, Tree]:
+    floats, others = partition(params)
+    leaves = jax.tree.leaves(floats)
+    if not leaves or any(map(np.iscomplexobj, leaves)):
+        came = "complex numbers" if leaves else "no floats"
+        raise TypeError(f"params holds {came}, expected real floats")
+    function = scalar_function(f, others)
+    return function, as_called(function, floats)
+
+
+def _like(slope: Any, leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array):
+        return jnp.asarray(slope, leaf.dtype)
+    return np.asarray(slope, np.asarray(leaf).dtype)
+
+
+def _evaluator(function: Function, floats: Tree) -> Callable[..., Any]:
+    """`(leaves, which, entries, values) ->` the function with one entry of one leaf set to each."""
+    structure, (_, jaxpr) = jax.tree.structure(floats), trace(function, floats, None)
+
+    def with_leaf(leaves: list[Any], which: int, flat: Any) -> Any:
+        changed = [*leaves[:which], flat.reshape(np.shape(leaves[which])), *leaves[which + 1 :]]
+        return function(structure.unflatten(changed), None)
+
+    def in_python(leaves: list[Any], which: int, entries: Any, values: Any) -> Any:
+        def one(entry: int, value: Any) -> Any:
+            flat = np.array(leaves[which]).ravel()
+            flat[entry] = value
+            return with_leaf(leaves, which, _like(flat, leaves[which]))
+
+        return np.array([one(*pair) for pair in zip(entries, np.asarray(values), strict=True)])
+
+    @partial(jax.jit, static_argnums=1)
+    def compiled(leaves: list[Array], which: int, entries: Array, values: Array) -> Any:
+        flat = leaves[which].ravel()
+        batch = min(16, _BATCH_ENTRIES // max(flat.size, 1))
+        return lax.map(
+            lambda pair: with_leaf(leaves, which, flat.at[pair[0]].set(pair[1])),
+            (entries, values),
+            batch_size=batch if batch > 1 and not jaxprs.calls_foreign_code(jaxpr) else None,
+        )
+
+    return in_python if jaxpr is None else compiled
+
+
+def _adaptive(function: Function, floats: Tree, sides: int) -> NumericalEstimate:
+    if is_traced(floats):
+        raise TypeError(
+            "choosing steps needs values: under jit or vmap, give numerical_grad an eps"
+        )
+    with np.errstate(all="ignore"):
+        own = own_site(Subject(function, reverse_mode(function)), floats, None)
+        site = wide_site(own, floats) or own
+        inputs = site.machine.inputs
+        with settings(site.machine.wide):
+            point = site.machine.tree(inputs.unpack(site.x))
+            evaluate = partial(_evaluator(function, point), jax.tree.leaves(point))
+            results = np.zeros((3, inputs.size))
+            for which, leaf in enumerate(inputs.leaves):
+                for entries in np.split(leaf.entries, range(_CHUNK, len(leaf.entries), _CHUNK)):
+                    if len(entries):
+                        results[:, entries] = _estimates(
+                            partial(evaluate, which), site, leaf, entries, sides
+                        )
+    return NumericalEstimate(
+        *(
+            inputs.structure.unflatten(row[leaf.span].reshape(leaf.shape) for leaf in inputs.leaves)
+            for row in results
+        )
+    )
+
+
+def _estimates(
+    evaluate: Callable[..., Any], site: Site, leaf: Leaf, entries: Vector, sides: int
+) -> Vector:
+    """Slope, bound and step by a short ladder, and by a full one where that is not sharp."""
+    eps, y = site.machine.eps, float(site.y[0])
+    rounding = float(site.rounding[0])
+
+    def climb(entries: Vector, steps: Vector) -> Vector:
+        x = site.x[entries, None].astype(np.float64)
+        points = np.array([x + steps, x - steps][:sides]).astype(leaf.dtype)
+        where = np.broadcast_to(entries[:, None] - leaf.span.start, points.shape)
+        values = np.asarray(evaluate(where.ravel(), points.ravel()), np.float64)
+        changes = np.full((2, *steps.shape), np.nan)
+        changes[:sides] = values.reshape(points.shape) - y
+        quotients = changes / np.broadcast_to(points.astype(np.float64) - x, changes.shape)
+        size = max(abs(y), 1)
+        best = ladder.estimate(ladder.Samples(steps, quotients, changes == 0, rounding, size, eps))
+        return np.array([best.slope, best.bound + best.kink, best.step])
+
+    sizes = site.sizes[entries, None].astype(np.float64)
+    results = climb(entries, np.maximum(sizes, site.typical(leaf)) * ladder.short_ladder(eps))
+    usual = np.nanmedian(np.abs(results[0])) if np.isfinite(results[0]).any() else 0
+    blunt = ~(results[1] <= max(eps**0.5, 1e-7) * np.maximum(np.abs(results[0]), usual))
+    if blunt.any():
+        reach = max(site.typical(leaf), 1) / np.clip(sizes[blunt].min(), eps**2, 1)
+        steps = sizes[blunt] * ladder.full_ladder(float(float_info(leaf.dtype).eps), reach)
+        results[:, blunt] = climb(entries[blunt], steps)
+    return results

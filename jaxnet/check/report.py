@@ -1,0 +1,180 @@
+"""What a check returns, and how it reads in a terminal, in pytest and in a notebook."""
+
+import html
+import math
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from io import StringIO
+from typing import Any, Literal, TypeAlias
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+Verdict: TypeAlias = Literal["ok", "wrong", "inconclusive"]
+Coverage: TypeAlias = Literal["entries", "probes", ""]
+
+
+@dataclass(frozen=True)
+class Row:
+    """The verdict on one rule's gradient for one leaf. A number that is not known is NaN.
+
+    Attributes:
+        verdict: `ok`, `wrong`, `inconclusive`, or `inexact` for a rule that differs on purpose.
+        rule: The name of the layer, loss or function.
+        path: The leaf's JAX key path. It is empty for the array that a layer takes as input.
+        leaf: The leaf's name in the table.
+        hint: The likely mistake, or why there is no verdict and what to do. May be empty.
+        index: The worst entry.
+        hand: The rule's gradient there.
+        autodiff: Autodiff's, with the rule taken out.
+        numeric: Finite differences'.
+        bound: How far `hand` may lie from `numeric`.
+        scale: The size of the rule's largest entry in this leaf.
+        resolution: For an ok row, the smallest fault in one entry that would have been seen.
+        coverage: `entries` if each entry was compared, `probes` if random directions were.
+        cosine: The cosine between the rule's gradient and the true one.
+        norm_ratio: The rule's length over the true length.
+    """
+
+    verdict: Verdict | Literal["inexact"]
+    rule: str
+    path: tuple[Any, ...] = ()
+    leaf: str = ""
+    hint: str = ""
+    index: tuple[int, ...] | None = None
+    hand: float = math.nan
+    autodiff: float = math.nan
+    numeric: float = math.nan
+    bound: float = math.nan
+    scale: float = math.nan
+    resolution: float = math.nan
+    coverage: Coverage = ""
+    cosine: float = math.nan
+    norm_ratio: float = math.nan
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The rows of a check. It is true only when ok, and prints as a table."""
+
+    rows: tuple[Row, ...]
+
+    @property
+    def verdict(self) -> Verdict:
+        """`wrong` if any row is, or else `inconclusive` if any row is, or else `ok`."""
+        verdicts = {row.verdict for row in self.rows}
+        if "wrong" in verdicts:
+            return "wrong"
+        return "inconclusive" if "inconclusive" in verdicts or not verdicts else "ok"
+
+    def __bool__(self) -> bool:
+        return self.verdict == "ok"
+
+    def __repr__(self) -> str:
+        table = Table(box=None, pad_edge=False, padding=(0, 1))
+        for title in _COLUMNS:
+            table.add_column(title, justify="right" if title in _NUMBERS else "left", no_wrap=True)
+        for row in self.rows:
+            table.add_row(*map(Text, _cells(row)))
+        text = StringIO()
+        Console(file=text, width=1000, color_system=None, force_jupyter=False).print(table)
+        lines = [line.rstrip() for line in text.getvalue().splitlines()]
+        notes = [textwrap.fill(note, 100, subsequent_indent="    ") for note in self._notes()]
+        return "\n".join([self._headline(), *lines, *notes])
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: Iterable[str], style: str = "") -> str:
+            inner = "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
+            return f'<tr style="{style}">{inner}</tr>'
+
+        rows = [line("td", _cells(row), _STYLES.get(row.verdict, "")) for row in self.rows]
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
+        table = f"<table>{line('th', _COLUMNS)}{''.join(rows)}</table>"
+        return f"<p><b>{self._headline()}</b></p>{table}{notes}"
+
+    def _headline(self) -> str:
+        verdicts = [row.verdict for row in self.rows]
+        order = ("wrong", "inconclusive", "inexact", "ok")
+        counts = ", ".join(f"{verdicts.count(v)} {v}" for v in order if v in verdicts)
+        return f"Gradient check: {self.verdict} ({counts})"
+
+    def _notes(self) -> list[str]:
+        noted = (row for row in self.rows if row.hint)
+        return [_plain(f"{row.rule} {row.leaf}".strip() + f": {row.hint}.") for row in noted]
+
+
+class GradientError(AssertionError):
+    """A check did not pass. It prints as the report, and carries it as `.report`."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+
+def conclude(rows: Iterable[Row], raises: bool) -> Report:
+    """The report of these rows, raised as a `GradientError` unless it is ok."""
+    __tracebackhide__ = True  # pytest shows the caller's line and the table
+    report = Report(tuple(rows))
+    if raises and not report:
+        raise GradientError(report)
+    return report
+
+
+def excuse(row: Row) -> Row:
+    """The row of a rule that differs on purpose: measured, but no failure unless it is NaN."""
+    if row.verdict == "ok" or not math.isfinite(row.hand):
+        return row
+    if math.isfinite(row.norm_ratio):
+        size = (
+            f"cosine {row.cosine:.3f} to the true gradient, {row.norm_ratio:.3g} times its length"
+        )
+    else:
+        size = "the true gradient is zero or unknown, so there is no cosine"
+    return replace(row, verdict="inexact", hint=size)
+
+
+def inexact_names(inexact: Iterable[str], known: Iterable[str]) -> set[str]:
+    """The names in `inexact`, each of which must be known."""
+    names = {inexact} if isinstance(inexact, str) else set(inexact)
+    known = list(dict.fromkeys(known))
+    if unknown := names.difference(known):
+        raise ValueError(f"inexact names {sorted(unknown)}, expected some of {known}")
+    return names
+
+
+_NUMBERS = ("hand", "autodiff", "numeric", "bound")
+_COLUMNS = ("rule", "leaf", "entry", *_NUMBERS, "verdict")
+_STYLES = {"wrong": "color: #d55e00; font-weight: bold", "inconclusive": "color: #0072b2"}
+
+
+def _cells(row: Row) -> list[str]:
+    def number(value: float, digits: int) -> str:
+        return "-" if math.isnan(value) else f"{value:.{digits}g}"
+
+    verdict: str = row.verdict
+    if row.verdict == "ok" and row.resolution < row.scale:
+        verdict += f" to {row.resolution / row.scale:.0e}"
+    elif row.verdict == "ok":
+        verdict += f", 0 ± {row.resolution:.0e}"
+    if row.coverage:
+        verdict += f", by {row.coverage}"
+    # Enough digits to show where a wrong value parts from the right one.
+    close = row.verdict == "wrong" and math.isclose(row.hand, row.numeric, rel_tol=1e-4)
+    digits = 12 if close else 6
+    return [
+        _plain(row.rule),
+        _plain(row.leaf),
+        "-" if row.index is None else str(list(row.index)),
+        "-" if row.index is None else f"{row.hand:.{digits}g}",
+        number(row.autodiff, digits),
+        number(row.numeric, digits),
+        number(row.bound, 1),
+        verdict,
+    ]
+
+
+def _plain(text: str) -> str:
+    """Users' names with control characters spelled out, so that they cannot steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,140 @@
+"""A claimed slope on trial: it is wrong only when every innocent explanation has failed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxnet.check import ladder
+from jaxnet.check.claims import Claim
+from jaxnet.check.differences import Direction, Line, length
+from jaxnet.check.kinks import Neighbourhood
+from jaxnet.check.report import Verdict
+from jaxnet.check.site import Site
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What finite differences say of the claim along one direction.
+
+    Attributes:
+        verdict: `inconclusive` means that fine and coarse steps disagree, and one side agrees
+            with the claim.
+        claimed: The rule's slope.
+        slope: The measured slope.
+        bound: How far apart the two may be, leaving a kink aside.
+        kink: Half the gap between the one-sided slopes.
+        samples: The ladder.
+        step: The step that was chosen.
+    """
+
+    verdict: Verdict
+    claimed: float
+    slope: float
+    bound: float
+    kink: float
+    samples: ladder.Samples
+    step: float
+
+    def excludes(self, slope: float) -> bool:
+        """Whether `slope` lies outside what was measured."""
+        return abs(slope - self.slope) > self.bound + self.kink
+
+    @property
+    def steepest(self) -> float:
+        """The steepest slope within reach, beside which a saturated one is negligible."""
+        samples = self.samples
+        noise = ladder.SAFETY * ladder.estimate(samples).noise / samples.steps
+        return float(np.fmax.reduce(np.abs(samples.quotients) - noise, None, initial=0))
+
+
+def try_claim(
+    site: Site, claim: Claim, direction: Direction, around: Neighbourhood | None
+) -> Trial:
+    """Measure the slope along `direction`, and judge the claim by it."""
+    line = Line(site, direction, claim.values)
+    claimed, tolerance = direction.dot(claim.values), claim.tolerance_along(direction)
+
+    def trial(verdict: Verdict, samples: ladder.Samples, bound: float = 0) -> Trial:
+        best = ladder.estimate(samples)
+        bound = max(bound, float(best.bound) + tolerance)
+        slope, kink, step = float(best.slope), float(best.kink), float(best.step)
+        return Trial(verdict, claimed, slope, bound, kink, samples, step)
+
+    quick = trial("ok", line.short_ladder())
+    sharp = site.machine.eps**0.5 * length(claim.values[direction.entries] * direction.values)
+    if quick.bound + quick.kink <= sharp + tolerance and not quick.excludes(claimed):
+        return quick
+    for shift in (0, 0.41):  # chance alone will not put the claim outside twice
+        found = trial("ok", line.full_ladder(shift))
+        if not found.excludes(claimed):
+            return found
+
+    samples, miss = found.samples, abs(claimed - found.slope)
+    if miss <= found.bound + _kink_by_output(line, found.step):
+        return Trial("ok", claimed, found.slope, found.bound, miss, samples, found.step)
+    if around and around.blends(direction, found.slope, found.bound):
+        return Trial("ok", claimed, found.slope, found.bound, miss, samples, found.step)
+    if _right_on_average(line, claim, found):
+        return trial("ok", samples, bound=miss)
+    roughness = _roughness_of_rival(found, tolerance)
+    if roughness <= site.machine.eps**0.5:  # that is rounding inside the function
+        return trial("ok", samples, bound=miss)
+    return trial("inconclusive" if roughness <= ladder.FEATURE else "wrong", samples)
+
+
+def _kink_by_output(line: Line, step: float) -> float:
+    """The room at a kink when each output may follow its own convention, so that none cancel."""
+    near, far = ((line.change(t)[0] + line.change(-t)[0]) / (2 * t) for t in (step, 2 * step))
+    kinks = np.abs(2 * near - far)  # curvature grows with the step, and a kink does not
+    weighted = kinks * np.abs(line.site.cotangent)
+    real = (kinks > np.abs(far - near)) & (weighted > 16 * line.site.rounding / step)
+    return float(weighted[real].sum())
+
+
+def _right_on_average(line: Line, claim: Claim, found: Trial) -> bool:
+    """Whether the rule itself changes within the step, in just the way that was measured.
+
+    A difference quotient is the mean of the derivative over the step. If the rule has that
+    mean, then a kink or a wiggle lies too close to resolve, and the fault is the quotient's.
+    """
+    count, step = 32, found.step
+    inner = step / count * np.array([-1 / 8, 1 / 8, -1 / 512, 1 / 512])
+    offsets = np.concatenate([step * np.linspace(-1, 1, 2 * count + 1)[1::2], inner])
+    rounded = claim.site.machine.inputs.rounded
+    slopes, moved = np.zeros(len(offsets)), np.zeros(len(offsets), bool)
+    for i, t in enumerate(offsets):
+        x = rounded(line.point(t))
+        slopes[i], moved[i] = line.direction.dot(claim.at(x)), (x != claim.site.x).any()
+    if not moved.any():
+        return False
+    tolerance = claim.tolerance_along(line.direction)
+    among = slopes[moved].min() - tolerance <= found.claimed <= slopes[moved].max() + tolerance
+    noise = ladder.SAFETY * float(ladder.estimate(found.samples).noise) / step
+    error = np.abs(np.diff(slopes[:count], 2)).sum() / count
+    return among and abs(slopes[:count].mean() - line.central(step)) <= noise + error + tolerance
+
+
+def _roughness_of_rival(found: Trial, tolerance: float) -> float:
+    """Look for steps of another size that clearly measure the claim and not the chosen slope.
+
+    Returns how rough the function is between the two sizes, relative to its own size, or
+    infinity if there are none.
+    """
+    samples, best = found.samples, ladder.estimate(found.samples)
+    runs, steps = np.arange(len(best.slopes)), samples.steps[: len(best.slopes)]
+    finer = runs < best.rung
+    reach = (
+        best.spreads + np.where(finer, 1000, ladder.SAFETY) * samples.rounding / steps + tolerance
+    )
+    miss = abs(found.claimed - found.slope)
+    rival = (np.abs(best.slopes - found.claimed) <= reach) & (reach < miss / 2)
+    rival[:-1] &= rival[1:]  # twice in a row
+    rival[-1] = False
+    if (rival & finer).any():
+        return ladder.FEATURE
+    if not rival.any():
+        return np.inf
+    between = (runs >= best.rung) & (runs <= rival.argmax())
+    return float(
+        (best.spreads * steps)[between].max() / ladder.SAFETY * samples.eps / samples.rounding
+    )
