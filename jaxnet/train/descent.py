@@ -12,10 +12,11 @@ from jax.tree_util import keystr
 from jaxnet.autodiff import value_function
 from jaxnet.core import Mode, Params, child_key
 from jaxnet.objective import Batch, Objective
+from jaxnet.train.devices import is_key, split_rows
 from jaxnet.train.objectives import AnyObjective, backpropagate, check_data, require_objective
 from jaxnet.train.run import Run
 from jaxnet.train.shuffle import shuffled
-from jaxnet.trees import Tree, cast_like, is_inexact, widen
+from jaxnet.trees import Tree, cast_like, is_inexact, mismatch, widen
 from jaxnet.validate import count_examples, require_count, require_finite
 
 
@@ -77,11 +78,23 @@ class Descent:
             raise TypeError(
                 f"run is a {type(run).__name__}, expected a Run from descent.init(params, key)"
             )
+        if jnp.ndim(run.epoch):
+            raise ValueError(
+                f"run is a stack of runs, of shape {run.epoch.shape}, expected one; "
+                "train a stack with jax.vmap(descent.epoch, (0, None))"
+            )
         return check_data(name, self.objective, run.params, data, Mode(run.key, run.state, True))
 
 
 def take_step(descent: Descent, run: Run, batch: Batch) -> tuple[Run, Array]:
     """θ ← θ + the optimiser's update for ∂J/∂θ."""
+    expected = jax.eval_shape(descent.optimizer.init, run.params)
+    if problem := mismatch("opt_state", run.opt_state, expected):
+        raise ValueError(
+            f"the run was made for another optimiser or other parameters: {problem}; "
+            "start one with descent.init(run.params, key, run.state)"
+        )
+    batch = split_rows(batch)
     mode = Mode(jax.random.fold_in(child_key(run.key, "step"), run.step), run.state, train=True)
 
     def value_and_grad(params: Params) -> tuple[Array, Params]:
@@ -137,6 +150,6 @@ def _typed(key: Any) -> Array:
     """A key from `jax.random.key` or `jax.random.PRNGKey`, as the former."""
     if getattr(key, "dtype", None) == jnp.uint32 and key.ndim == 1:
         key = jax.random.wrap_key_data(key)
-    if not (isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)) or key.ndim:
+    if not is_key(key) or key.ndim:
         raise TypeError(f"key is {key!r}, expected one key such as jax.random.key(0)")
-    return key
+    return key  # type: ignore[no-any-return]

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxnet.core import Layer, Mode, Params
 from jaxnet.objective import Batch
+from jaxnet.train.devices import split_rows
 from jaxnet.train.objectives import (
     AnyObjective,
     check_data,
@@ -80,7 +81,7 @@ def mean_loss(
     """The mean of the batches' losses, each weighted by its size."""
 
     def for_each_example(batch: Batch, mode: Mode) -> Array:
-        loss = widen(value(objective, params, batch, mode))
+        loss = widen(value(objective, params, split_rows(batch), mode))
         return jnp.full(count_examples("batch", batch), loss)
 
     return jnp.mean(_in_batches(for_each_example, data, batch_size, mode))

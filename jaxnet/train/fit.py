@@ -1,28 +1,25 @@
-"""Many epochs of descent, in compiled stretches with progress between them."""
+"""Many epochs of descent, with progress, checkpoints and a clean stop."""
 
-import time
-from functools import partial
-from typing import Any
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax.sharding import Mesh
 
 from jaxnet.objective import Batch
-from jaxnet.train.descent import Descent, take_epoch
-from jaxnet.train.evaluate import BATCH_SIZE, evaluation_mode, mean_loss
+from jaxnet.train.checkpoint import Checkpoint
+from jaxnet.train.descent import Descent
+from jaxnet.train.devices import in_a_row
+from jaxnet.train.evaluate import evaluation_mode
+from jaxnet.train.interrupt import deferred_interrupt
 from jaxnet.train.objectives import check_data, explain_non_finite
 from jaxnet.train.progress import progress_bar
-from jaxnet.train.run import DivergenceError, History, Run
-from jaxnet.trees import all_finite
+from jaxnet.train.run import DivergenceError, History, Interrupted, Run
+from jaxnet.train.stretches import Training
+from jaxnet.train.team import Team
+from jaxnet.trees import is_traced
 from jaxnet.validate import require_count
-
-STRETCH_SECONDS = 0.25
-"""How long compiled code should run before Python gets a turn."""
-
-STRETCH_EPOCHS = 1024
-"""The most epochs in one stretch."""
 
 
 def fit(
@@ -32,6 +29,8 @@ def fit(
     *,
     epochs: int,
     validation: Batch | None = None,
+    checkpoint: str | PathLike[str] | None = None,
+    mesh: Mesh | None = None,
     progress: bool = True,
 ) -> tuple[Run, History]:
     """Train until epoch `run.epoch + epochs`.
@@ -42,6 +41,8 @@ def fit(
         data: A pytree of NumPy or JAX arrays with one row per example, usually `(x, target)`.
         epochs: How many passes to make over `data`.
         validation: More data, evaluated after each epoch.
+        checkpoint: A folder to save in. The same call, made again, carries on from there.
+        mesh: Devices to split each batch over. Every process passes the same arguments.
         progress: Whether to show a bar on a terminal or in a notebook.
 
     Returns:
@@ -49,54 +50,61 @@ def fit(
 
     Raises:
         DivergenceError: The loss or the parameters stopped being finite.
+        Interrupted: Ctrl-C was pressed.
+        CheckpointError: The folder is in use, damaged, further on, or of a different run.
+        SaveError: The checkpoint could not be written.
     """
+    _check_arguments(descent, run, data, epochs, validation)
+    mesh = None if mesh is None else in_a_row(mesh)
+    team = Team(mesh)
+    team.require_same(run=run, data=data, validation=validation, epochs=epochs)
+
+    def explain(name: str, examples: Batch) -> None:
+        explain_non_finite(name, descent.objective, run.params, examples, evaluation_mode(run))
+
+    def save(always: bool) -> None:
+        if file and (always or file.is_due()):
+            file.save(*training.result())
+
+    with ExitStack() as stack:
+        file, begun = None, (run, History(np.zeros(0), None if validation is None else np.zeros(0)))
+        if checkpoint is not None:
+            file = Checkpoint(Path(checkpoint), team, descent, run, data, validation)
+            begun = file.resume(epochs, stack) or begun
+        training = Training(descent, *begun, (data, validation), mesh)
+        report = stack.enter_context(progress_bar(epochs, progress and team.leads))
+        pressed = stack.enter_context(deferred_interrupt())
+        try:
+            while True:
+                report(training.finished, training.latest)
+                stretch = team.least(0 if pressed.is_set() else training.stretch)
+                if not stretch or training.finished == epochs or training.diverged:
+                    break
+                team.by_leader(lambda: save(always=False))
+                training.advance(min(stretch, epochs - training.finished))
+                if training.diverged:
+                    explain("data", data)
+                if not np.isfinite(training.latest).all():
+                    explain("validation", validation)
+            team.by_leader(lambda: save(always=True))
+        except KeyboardInterrupt:  # a second Ctrl-C, which waits for no other process
+            save(always=True)
+            raise Interrupted(*training.result()) from None
+        if not stretch or pressed.is_set():
+            raise Interrupted(*training.result())
+    if training.diverged:
+        raise DivergenceError(*training.result())
+    return training.result()
+
+
+def _check_arguments(
+    descent: Descent, run: Run, data: Batch, epochs: int, validation: Batch | None
+) -> None:
+    if not isinstance(descent, Descent):
+        raise TypeError(f"descent is of type {type(descent).__name__}, expected a Descent")
+    if is_traced((run, data, validation)):
+        raise TypeError("fit cannot run under jit or vmap; scan over descent.epoch there")
     require_count("epochs", epochs, least=0)
     descent.check("data", run, data)
     if validation is not None:
         check_data("validation", descent.objective, run.params, validation, evaluation_mode(run))
-    data, validation = jax.device_put((data, validation))
-
-    start, losses, stretch = run, np.zeros((0, 1 if validation is None else 2)), 1
-    with progress_bar(epochs, progress) as report:
-        while len(losses) < epochs:
-            asked, began = min(stretch, epochs - len(losses)), time.perf_counter()
-            run, new, finished = _stretch(descent, run, data, validation, asked)
-            losses = np.concatenate([losses, np.asarray(new)[: int(finished)]])
-            if int(finished) < asked:
-                mode = evaluation_mode(start)
-                explain_non_finite("data", descent.objective, start.params, data, mode)
-                raise DivergenceError(run, History(*losses.T))
-            if validation is not None and not np.isfinite(losses[-1, 1]):
-                mode = evaluation_mode(start)
-                explain_non_finite("validation", descent.objective, start.params, validation, mode)
-            report(len(losses), ", validation ".join(f"loss {loss:.4g}" for loss in losses[-1]))
-            pace = (time.perf_counter() - began) / asked
-            stretch = int(np.clip(STRETCH_SECONDS / pace, 1, STRETCH_EPOCHS))
-    return run, History(*losses.T)
-
-
-@partial(jax.jit, static_argnums=0)
-def _stretch(
-    descent: Descent, run: Run, data: Batch, validation: Batch | None, epochs: Array
-) -> tuple[Run, Array, Array]:
-    """Up to `epochs` epochs: the last finite run, each epoch's losses and how many finished.
-
-    One program serves any number of epochs, so how they are cut into stretches changes no bit.
-    """
-
-    def epoch(carry: Any) -> Any:
-        run, losses, finished, _ = carry
-        new, loss = take_epoch(descent, run, data)
-        row = [loss]
-        if validation is not None:
-            mode = evaluation_mode(new)
-            row.append(mean_loss(descent.objective, BATCH_SIZE, new.params, validation, mode))
-        finite = all_finite((loss, new.params, new.state))
-        run = jax.tree.map(partial(lax.select, finite), new, run)
-        return run, losses.at[finished].set(jnp.array(row, float)), finished + finite, finite
-
-    losses = jnp.zeros((STRETCH_EPOCHS, 1 if validation is None else 2))
-    run, losses, finished, _ = lax.while_loop(
-        lambda carry: carry[3] & (carry[2] < epochs), epoch, (run, losses, 0, True)
-    )
-    return run, losses, jnp.asarray(finished)

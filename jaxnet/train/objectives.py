@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxnet.core import Layer, Mode, Params
 from jaxnet.objective import Batch, Objective, require_pair
+from jaxnet.train.devices import gathered
 from jaxnet.trees import Tree, is_traced, mismatch
 from jaxnet.validate import count_examples, require_finite
 
@@ -83,7 +84,7 @@ def check_data(name: str, objective: AnyObjective, params: Params, data: Batch, 
     if isinstance(objective, Objective) and not is_traced(data[1]):
         y = _output.eval_shape(objective.net, params, data[0], mode)
         try:
-            objective.loss.check_target(y, data[1])
+            objective.loss.check_target(y, gathered(data[1]))
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
     return count
@@ -93,6 +94,7 @@ def explain_non_finite(
     name: str, objective: AnyObjective, params: Params, data: Batch, mode: Mode
 ) -> None:
     """Raise a `ValueError` if the arguments are to blame for a result that is not finite."""
+    data = gathered(data)
     require_finite(name, data)
     require_finite("params", params)
     if isinstance(objective, Objective):  # outside `jit`, a loss can say what is wrong

@@ -1,0 +1,108 @@
+"""Pytrees to and from files."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import keystr
+
+from jaxnet.train.devices import is_key, on_host
+from jaxnet.train.disk import write_atomically
+from jaxnet.train.file_format import Contents, decode, encode
+from jaxnet.train.run import CheckpointError
+from jaxnet.trees import Tree, is_array
+
+T = TypeVar("T")
+
+NOTES = "__fit__/"
+"""The start of the names that `fit` adds to a run's. `load` passes over them."""
+
+
+def save(path: str | PathLike[str], tree: Tree) -> None:
+    """Write parameters, a `Run` or any pytree of arrays to one safetensors file.
+
+    A crash or a full disk leaves whatever was at `path` whole.
+    """
+    write_atomically(Path(path), encode(flatten(tree)))
+
+
+def load(path: str | PathLike[str], like: T) -> T:
+    """The tree that `save` or `fit` wrote to `path`.
+
+    Args:
+        path: The file.
+        like: A tree with the same structure, shapes and dtypes, of arrays or from
+            `jax.eval_shape`. Given parameters and a saved `Run`, the run's parameters are loaded.
+
+    Raises:
+        CheckpointError: The file is damaged, foreign or too new, or differs from `like`.
+    """
+    return unflatten(decode(Path(path).read_bytes(), path), like, path)
+
+
+def flatten(tree: Tree) -> Contents:
+    """The leaves as NumPy arrays, named like `params/dense_0/w`."""
+    leaves = _named(tree)
+    for name, leaf in leaves.items():
+        if not (is_array(leaf) or isinstance(leaf, int | float)):
+            raise TypeError(f"{name} is of type {type(leaf).__name__}, expected an array")
+    return Contents(
+        {name: on_host(leaf) for name, leaf in leaves.items()},
+        {name: str(jax.random.key_impl(leaf)) for name, leaf in leaves.items() if is_key(leaf)},
+    )
+
+
+def unflatten(contents: Contents, like: T, source: object) -> T:
+    """`contents` in the structure of `like`. Errors call the file `source`."""
+    wanted = _named(like)
+    held = {name for name in contents.arrays if not name.startswith(NOTES)}
+    inside = {f"params/{name}": leaf for name, leaf in wanted.items()}
+    if inside.keys() & held and not wanted.keys() & held:
+        wanted, held = inside, {name for name in held if name.startswith("params/")}
+    if missing := [name for name in wanted if name not in held]:
+        raise CheckpointError(f"{source} lacks {_some(missing)}; it holds {_some(sorted(held))}")
+    if extra := sorted(held - wanted.keys()):
+        raise CheckpointError(f"{source} holds {_some(extra)}, which `like` lacks")
+    leaves = [
+        _restore(contents.arrays[name], contents.keys.get(name), leaf, f"{name} in {source}")
+        for name, leaf in wanted.items()
+    ]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)  # type: ignore[no-any-return]
+
+
+def _named(tree: Tree) -> dict[str, Any]:
+    leaves = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = keystr(path, simple=True, separator="/") or "value"
+        if name in leaves or name == "__metadata__" or name.startswith(NOTES):
+            raise ValueError(f"the leaf at {keystr(path)} would be named {name!r}, which is taken")
+        leaves[name] = leaf
+    return leaves
+
+
+def _restore(array: np.ndarray, generator: str | None, like: Any, where: str) -> Any:
+    """`array` as the kind of thing that `like` is: a number, a NumPy or JAX array, or a key."""
+    value: Any = array
+    if generator is not None:
+        try:
+            value = jax.random.wrap_key_data(jnp.asarray(array), impl=generator)
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"{where} is no key that this JAX knows: {error}") from None
+    expected = like if hasattr(like, "dtype") else np.asarray(like)
+    if value.shape != expected.shape:
+        raise CheckpointError(f"{where} has shape {value.shape}, expected {expected.shape}")
+    if value.dtype.name != expected.dtype.name:
+        raise CheckpointError(f"{where} has dtype {value.dtype}, expected {expected.dtype}")
+    if not isinstance(like, jax.Array | jax.ShapeDtypeStruct):
+        return value if is_array(like) else value.item()
+    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        raise CheckpointError(f"{where} has dtype {array.dtype}, which needs jax.enable_x64(True)")
+    return jnp.asarray(value)
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return (", ".join(names[:5]) or "nothing") + more

@@ -1,0 +1,117 @@
+"""Tests that need four devices. test_devices.py runs them in a process that has those."""
+
+import re
+from functools import cache
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+import jaxnet as jn
+from jaxnet.train import stretches
+from tests.train.problems import (
+    IMAGES,
+    LABELS,
+    LINE_DESCENT,
+    X,
+    Y,
+    assert_close,
+    assert_identical,
+    cnn,
+    compilations,
+    line_run,
+)
+
+DATA = IMAGES, LABELS
+ROW = jax.make_mesh((4,), ("data",))
+MESHES = {
+    "explicit": ROW,
+    "automatic": Mesh(np.array(jax.devices()), ("batch",)),
+    "two axes": jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit, AxisType.Auto)),
+}
+
+
+def train(mesh, epochs=3, **options):
+    return jn.fit(*cnn(11), DATA, epochs=epochs, validation=DATA, mesh=mesh, **options)
+
+
+@cache
+def on_one_device(epochs=3):
+    """Batches of 11, 11 and 1: four devices divide none of them."""
+    return train(None, epochs)
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_any_mesh_gives_the_result_of_one_device(mesh):
+    assert_close(train(MESHES[mesh]), on_one_device())
+
+
+def test_a_full_batch_on_three_of_the_devices():
+    descent = jn.Descent(LINE_DESCENT.objective, LINE_DESCENT.optimizer, batch_size=None)
+    one, three = (
+        jn.fit(descent, line_run(), (X, Y), epochs=3, mesh=mesh)
+        for mesh in (None, Mesh(np.array(jax.devices()[1:]), ("x",)))
+    )
+    assert_close(three, one)
+
+
+def test_each_device_gets_a_share_of_the_batch(monkeypatch):
+    programs, compiled = [], stretches.take_stretch
+
+    def spy(*args):
+        programs.append(compiled.lower(*args).compile().as_text())
+        return compiled(*args)
+
+    monkeypatch.setattr(stretches, "take_stretch", spy)
+    train(ROW, epochs=1)
+    rows = {int(n) for n in re.findall(r"f32\[(\d+),4,4,2\]", programs[0])}  # Conv's output
+    assert rows == {3, 1, 6}  # a quarter of 11, of 1 and of the 23 for validation, rounded up
+    assert "all-reduce" in programs[0]
+
+
+def test_the_run_that_comes_back_is_an_ordinary_one(tmp_path):
+    descent, (run, _), (expected, _) = cnn(11)[0], train(ROW), on_one_device()
+    net = descent.objective.net
+    assert_close(jn.predict(net, run, IMAGES), jn.predict(net, expected, IMAGES))
+    assert_close(jn.evaluate(descent.objective, run, DATA), on_one_device()[1].validation_loss[-1])
+    jn.save(tmp_path / "run", run)
+    assert_identical(jn.load(tmp_path / "run", run), run)
+    with compilations() as compiled:
+        further = [
+            jn.fit(descent, run, DATA, epochs=2, validation=DATA, mesh=m) for m in (None, ROW)
+        ]
+    assert not compiled
+    assert_close(further[0][0], on_one_device(5)[0])
+    assert_identical(further[1][0], train(ROW, 5)[0])
+
+
+def test_a_checkpoint_moves_between_device_counts(tmp_path):
+    train(ROW, 1, checkpoint=tmp_path)
+    assert_identical(train(ROW, 2, checkpoint=tmp_path), train(ROW, 2))
+    assert_close(train(None, 3, checkpoint=tmp_path), on_one_device())
+
+
+def test_the_caller_may_have_set_the_mesh_and_sharded_the_data(tmp_path):
+    data = X[:20], Y[:20]
+    expected = jn.fit(LINE_DESCENT, line_run(), data, epochs=2)
+    sharded = jax.device_put(data, NamedSharding(ROW, PartitionSpec("data")))
+    with jax.set_mesh(ROW):
+        got = jn.fit(LINE_DESCENT, line_run(), sharded, epochs=2, mesh=ROW, checkpoint=tmp_path)
+    assert_close(got, expected)
+
+
+def test_a_step_splits_a_batch_that_is_already_sharded():
+    descent, run = cnn()
+    data = IMAGES[:20], LABELS[:20]
+    mesh = MESHES["automatic"]
+    with jax.set_mesh(mesh):
+        got = descent.step(run, jax.device_put(data, PartitionSpec("batch")))
+    assert_close(got, descent.step(run, data))
+
+
+def test_errors_are_the_same_as_on_one_device():
+    images = IMAGES.copy()
+    images[20] = np.nan
+    with pytest.raises(ValueError, match=r"data\[0\] holds NaN at index \(20,"):
+        jn.fit(*cnn(11), (images, LABELS), epochs=1, validation=DATA, mesh=ROW)

@@ -1,0 +1,67 @@
+"""One of the two processes of test_team.py. It pickles what each call of `fit` gave."""
+
+import io
+import pickle
+import signal
+import sys
+from contextlib import redirect_stderr
+from functools import partial
+from pathlib import Path
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxlib import _jax
+
+me, address, home = int(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
+
+# gloo would listen wherever the machine's name points, and JAX has no setting for that.
+_jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
+jax.distributed.initialize(
+    address, 2, me, cluster_detection_method="deactivate", coordinator_bind_address=address
+)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+import jaxnet as jn  # noqa: E402
+from jaxnet.train import stretches  # noqa: E402
+from tests.train.problems import IMAGES, LABELS, cnn, files_limited_to, plain  # noqa: E402
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def train(epochs, images=IMAGES, folder=home / "checkpoints"):
+    mesh = jax.make_mesh((4,), ("data",))
+    try:
+        result = jn.fit(*cnn(), (images, LABELS), epochs=epochs, mesh=mesh, checkpoint=folder)
+    except jn.Interrupted as stop:
+        return int(stop.run.epoch)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return plain(result)
+
+
+def stream():
+    """One step on a batch of which each process has read only its half."""
+    descent, run = cnn()
+    rows = NamedSharding(Mesh(jax.devices(), ("data",)), PartitionSpec("data"))
+    half = IMAGES[10 * me : 10 * me + 10], LABELS[10 * me : 10 * me + 10]
+    with jax.set_mesh(rows.mesh):
+        return plain(descent.step(run, jax.make_array_from_process_local_data(rows, half)))
+
+
+stretches.STRETCH_SECONDS *= me  # left to themselves, the two would cut stretches differently
+results = {"streamed": stream(), "first": train(2)}
+with redirect_stderr(Terminal()) as terminal:
+    results["resumed"] = train(6)
+results |= {"shown": terminal.getvalue(), "fewer": train(1), "other data": train(7, IMAGES + me)}
+with files_limited_to(1000):
+    results["full disk"] = train(7)
+if me == 1:
+    compiled = stretches.take_stretch
+    stretches.take_stretch = lambda *args: signal.raise_signal(signal.SIGINT) or compiled(*args)
+results["ctrl-c"] = train(10**9, folder=None)
+(home / "results.pickle").write_bytes(pickle.dumps(results))

@@ -1,0 +1,17 @@
+import os
+import subprocess
+import sys
+
+from tests.train.problems import ROOT
+
+
+def test_on_four_virtual_devices():
+    """The number of devices is fixed when JAX starts, so these tests get a process of their own."""
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/train/four_devices.py"],
+        cwd=ROOT,
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
