@@ -5,7 +5,7 @@ import re
 import zlib
 from abc import abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +51,13 @@ class Layer(metaclass=Description):
     Subclass it as a frozen dataclass, and write `forward` and `backward`.
     """
 
+    # These two and `batch_last` guide `jaxnet.fast`, which believes them of built-in layers only.
+    reach: ClassVar[Literal["entry", "example", "batch"]] = "batch"
+    """How much of the input one output may depend on. A chain's children may reach further."""
+
+    commutes_with_max: ClassVar[bool] = False
+    """Whether max pooling gives the same values and gradients before this layer as after it."""
+
     def init(self, key: Array, x: Tree) -> Params:
         """Fresh parameters, whose sizes and float dtype follow the sample input `x`."""
         return {}
@@ -86,6 +93,10 @@ class Layer(metaclass=Description):
     def gives_probabilities(self, given: bool) -> bool:
         """Whether the output is probabilities, `given` that the input is or is not."""
         return False
+
+    def batch_last(self) -> "Layer | None":
+        """A twin for images with the axes `(channels, height, width, batch)`, if there is one."""
+        return None
 
     def __call__(self, params: Params, x: Tree, mode: Mode = Mode()) -> Tree:
         """The output alone."""
@@ -124,6 +135,11 @@ def snake_name(thing: object) -> str:
     """The class name as networks and reports spell it: `MaxPool` gives `max_pool`."""
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", "_", type(thing).__name__)
     return words.lower().lstrip("_")
+
+
+def is_builtin(thing: object) -> bool:
+    """Whether the class of `thing` is one of jaxnet's own, and not a subclass of one."""
+    return type(thing).__module__.startswith("jaxnet.")
 
 
 def run_forward(layer: Layer, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Any]:

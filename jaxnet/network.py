@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -32,6 +32,8 @@ class Chain(Layer):
     """
 
     children: tuple[tuple[str, Layer], ...]
+
+    reach = "entry"
 
     def init(self, key: Array, x: Tree) -> Params:
         params = {}
@@ -101,8 +103,12 @@ class Chain(Layer):
             else:
                 names = list(leaf_layers(self))
                 raise ValueError(f"there is no layer {path!r} to replace, expected one of {names}")
+        return self.with_children(children.items())
+
+    def with_children(self, children: Iterable[tuple[str, Layer]]) -> Self:
+        """The same kind of chain around other children."""
         swapped = copy.copy(self)  # a subclass may take other arguments than `children`
-        object.__setattr__(swapped, "children", tuple(children.items()))
+        object.__setattr__(swapped, "children", tuple(children))
         return swapped
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnet.core import Layer, Mode, Params, run_backward, run_forward
+from jaxnet.fast.choose import fastest
 from jaxnet.losses import Loss
 from jaxnet.network import require_layer
 from jaxnet.trace import LayerTrace, trace
@@ -64,15 +65,22 @@ class Objective:
     def backpropagate(
         self, params: Params, batch: Batch, mode: Mode = Mode()
     ) -> tuple[tuple[Array, Tree], Params]:
-        """`((J, next state), gradient)`: all that a training step needs."""
-        x, target = unpack(batch)
-        y, saved = run_forward(self.net, params, x, mode)
-        value, dy = self._mean_loss(y, target)
-        grads, _ = run_backward(self.net, params, x, saved, dy)
+        """`((J, next state), gradient)`: all that a training step needs.
+
+        Compiled for a CPU, it reaches the same results by the shortcuts in `jaxnet.fast`.
+        """
+
+        def both_ways(net: Layer, batch: Batch, shares: Array | None = None) -> Any:
+            x, target = batch
+            y, saved = run_forward(net, params, x, mode)
+            value, dy = self._mean_loss(y, target, shares)
+            grads, _ = run_backward(net, params, x, saved, dy)
+            learning = mode.train and mode.state is not None
+            return (value, net.next_state(mode.state, saved) if learning else mode.state), grads
+
+        (value, state), grads = fastest(both_ways, self.net, self.loss, params, unpack(batch), mode)
         if self.l2:
             grads = jax.tree.map(jnp.add, grads, self.penalty_grad(params))
-        learning = mode.train and mode.state is not None
-        state = self.net.next_state(mode.state, saved) if learning else mode.state
         return (value + self.penalty(params), state), grads
 
     def trace(
@@ -93,11 +101,15 @@ class Objective:
             lambda w: float(self.l2) * w if _is_weight(w) else jnp.zeros_like(w), params
         )
 
-    def _mean_loss(self, y: Tree, target: Tree) -> tuple[Array, Tree]:
-        """The mean loss, and its gradient for `y`."""
+    def _mean_loss(self, y: Tree, target: Tree, shares: Array | None = None) -> tuple[Array, Tree]:
+        """The mean loss, or each example's share of it if given, and its gradient for `y`."""
         losses, saved = run_loss(self.loss, y, target)
-        dy = run_loss_backward(self.loss, y, saved, jnp.full_like(losses, 1 / len(losses)))
-        return widen(losses).mean(), dy
+        if shares is None:
+            value, dlosses = widen(losses).mean(), jnp.full_like(losses, 1 / len(losses))
+        else:
+            dlosses = shares.astype(losses.dtype)
+            value = (losses * dlosses).sum()
+        return value, run_loss_backward(self.loss, y, saved, dlosses)
 
 
 def unpack(batch: Batch) -> tuple[Tree, Tree]:

@@ -19,6 +19,9 @@ from jaxnet.validate import require_number
 class Relu(FloatLayer):
     """y = max(x, 0), so dx = dy where x > 0, and 0 elsewhere (also at x = 0)."""
 
+    reach = "entry"
+    commutes_with_max = True
+
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
         y = jnp.where(x <= 0, 0, x)  # `maximum` has slope ½ at 0, and `x > 0` would hide a NaN
         return y, y
@@ -32,6 +35,8 @@ class LeakyRelu(FloatLayer):
     """y = x where x > 0 and slope·x elsewhere, so dx = dy or slope·dy (the latter at x = 0)."""
 
     slope: float = 0.01
+
+    reach = "entry"
 
     def __post_init__(self) -> None:
         require_number("LeakyRelu: slope", self.slope)
@@ -50,6 +55,8 @@ class Gelu(FloatLayer):
     This is the exact form, and not the approximation by tanh.
     """
 
+    reach = "entry"
+
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, tuple[Array, Array]]:
         cdf = lax.erfc(-widen(x) * math.sqrt(0.5)) / 2  # 1 + erf would cancel far below 0
         return (x * cdf).astype(x.dtype), (x, cdf)
@@ -66,6 +73,8 @@ class Gelu(FloatLayer):
 class Sigmoid(FloatLayer):
     """y = 1 / (1 + e⁻ˣ), so dx = dy · y(1 − y)."""
 
+    reach = "entry"
+
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
         y = lax.logistic(x)
         return y, y
@@ -81,6 +90,8 @@ class Sigmoid(FloatLayer):
 class Tanh(FloatLayer):
     """y = tanh x, so dx = dy · (1 − y)(1 + y)."""
 
+    reach = "entry"
+
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
         y = jnp.tanh(x)
         return y, y
@@ -92,6 +103,8 @@ class Tanh(FloatLayer):
 @dataclass(frozen=True)
 class Softmax(FloatLayer):
     """yᵢ = eˣⁱ / Σⱼ eˣʲ on the last axis, so dx = y ⊙ (dy − Σⱼ dyⱼ·yⱼ)."""
+
+    reach = "example"
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
         powers = jnp.exp(x - x.max(-1, keepdims=True))  # any shift gives the same y

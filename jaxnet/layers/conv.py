@@ -1,5 +1,6 @@
 """Convolution, whose two gradients are convolutions too."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
@@ -8,18 +9,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnet.core import Mode, Params
+from jaxnet.core import Layer, Mode, Params
+from jaxnet.fast.conv import BatchLastConv
 from jaxnet.initializers import HE_UNIFORM, ZEROS, Initializer
 from jaxnet.layers.windows import (
     ImageLayer,
     Padding,
     Size,
-    Slide,
+    is_small,
     pair,
     settle_padding,
     settle_sizes,
     slide_over,
 )
+from jaxnet.slides import Slide
 from jaxnet.validate import require_count
 
 
@@ -99,10 +102,14 @@ class Conv(ImageLayer):
         )
         return ({"w": dw, "b": dy.sum((0, 1, 2))} if self.bias else {"w": dw}), dx
 
+    def batch_last(self) -> Layer | None:
+        can_pool = self.stride == self.dilation == (1, 1) and min(pair(self.kernel)) > 1
+        return BatchLastConv(self, can_pool) if is_small(self.kernel) else None
+
 
 def _correlate(images: Array, kernel: Array, axes: tuple[str, str, str], **window: Any) -> Array:
     """XLA's convolution. `axes` labels the axes of the images, the kernel and the result."""
-    convolve = partial(lax.conv_general_dilated, **window)
+    convolve: Callable[..., Array] = partial(lax.conv_general_dilated, **window)
     usual = ("NHWC", "HWIO", "NHWC")
 
     def in_usual_order(images: Array, kernel: Array) -> Array:
@@ -113,7 +120,7 @@ def _correlate(images: Array, kernel: Array, axes: tuple[str, str, str], **windo
         return jnp.einsum(f"{usual[2]}->{axes[2]}", result)
 
     dtype = jnp.result_type(images, kernel)
-    return lax.platform_dependent(
+    return lax.platform_dependent(  # type: ignore[no-any-return]
         images.astype(dtype),
         kernel.astype(dtype),
         cpu=in_usual_order,

@@ -25,6 +25,8 @@ class Dense(FloatLayer):
     w_init: Initializer = HE_UNIFORM
     b_init: Initializer = ZEROS
 
+    reach = "example"
+
     def __post_init__(self) -> None:
         require_count("Dense: features", self.features)
 
@@ -57,6 +59,8 @@ class Dense(FloatLayer):
 @dataclass(frozen=True)
 class Flatten(Layer):
     """Each example becomes one row, so dx is dy in the shape of x."""
+
+    reach = "example"
 
     def check_input(self, x: Array) -> None:
         if x.ndim == 0:

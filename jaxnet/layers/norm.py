@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnet.core import FloatLayer, LayerError, Mode, Params
+from jaxnet.core import FloatLayer, Layer, LayerError, Mode, Params
+from jaxnet.fast.norm import BatchLastNorm
 from jaxnet.trees import Tree, cast_like, mismatch, widen
 from jaxnet.validate import require_number
 
@@ -50,6 +51,8 @@ class LayerNorm(_Norm):
     With g = dy·scale, dx = r·(g − mean g − x̂·mean(g·x̂)). dscale = Σ dy·x̂ and dbias = Σ dy.
     """
 
+    reach = "example"
+
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
         y, normal, r = self._normalise(params, x, *_moments(x, (-1,)))
         return y, (normal, r)
@@ -59,14 +62,6 @@ class LayerNorm(_Norm):
         g = widen(dy) * params["scale"]
         dx = r * (g - g.mean(-1, keepdims=True) - normal * (g * normal).mean(-1, keepdims=True))
         return _dparams(normal, dy), dx
-
-
-class Moments(NamedTuple):
-    """What a batch adds to the running statistics."""
-
-    mean: Array
-    var: Array
-    examples: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +95,7 @@ class BatchNorm(_Norm):
         n = math.prod(x.shape[:-1])
         if mode.train and n > 1:
             mean, var = _moments(x, tuple(range(x.ndim - 1)))
-            moments = Moments(mean.ravel(), var.ravel() * (n / (n - 1)), len(x))
+            moments = mean.ravel(), var.ravel() * (n / (n - 1)), len(x)
         else:
             (mean, var), moments = self._running(params, mode.state), None
         y, normal, r = self._normalise(params, x, mean, var)
@@ -117,11 +112,15 @@ class BatchNorm(_Norm):
         *_, moments = saved
         if moments is None:
             return state
-        weight = float(self.momentum) * state["weight"] + moments.examples
-        share = moments.examples / weight
-        mean = (1 - share) * state["mean"] + share * moments.mean
-        var = (1 - share) * state["var"] + share * moments.var
+        mean, var, examples = moments
+        weight = float(self.momentum) * state["weight"] + examples
+        share = examples / weight
+        mean = (1 - share) * state["mean"] + share * mean
+        var = (1 - share) * state["var"] + share * var
         return cast_like({"mean": mean, "var": var, "weight": weight}, state)
+
+    def batch_last(self) -> Layer:
+        return BatchLastNorm(self, float(self.eps))
 
     def _running(self, params: Params, state: Tree) -> tuple[Array, Array]:
         if state is None:

@@ -8,16 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnet.core import LayerError, Mode, Params
+from jaxnet.core import Layer, LayerError, Mode, Params
+from jaxnet.fast.pooling import BatchLastMaxPool, BatchLastMeanPool
 from jaxnet.layers.windows import (
     ImageLayer,
     Padding,
     Size,
-    Slide,
+    is_small,
     settle_padding,
     settle_sizes,
     slide_over,
 )
+from jaxnet.slides import Slide
 from jaxnet.trees import widen
 from jaxnet.validate import require_count
 
@@ -52,10 +54,7 @@ class _SlidingPool(ImageLayer):
         self.slides(x.shape)
 
     def _windows(self, x: Array) -> "_Windows":
-        def lines(s: Slide) -> np.ndarray:
-            return np.arange(s.size)[:, None] + np.arange(s.count) * s.stride - s.before
-
-        return _Windows(x, *map(lines, self.slides(x.shape)))
+        return _Windows(x, *(slide.pixels() for slide in self.slides(x.shape)))
 
 
 @dataclass(frozen=True)
@@ -74,6 +73,9 @@ class MaxPool(_SlidingPool):
         x, winner = saved
         return {}, self._windows(x).pay_winners(winner, dy)
 
+    def batch_last(self) -> Layer | None:
+        return BatchLastMaxPool(self, self == MaxPool(2)) if is_small(self.window) else None
+
 
 @dataclass(frozen=True, kw_only=True)
 class MeanPool(_SlidingPool):
@@ -90,6 +92,9 @@ class MeanPool(_SlidingPool):
 
     def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
         return {}, self._windows(saved).pay_all(dy, self.count_padding)
+
+    def batch_last(self) -> Layer | None:
+        return BatchLastMeanPool(self, self.count_padding) if is_small(self.window) else None
 
 
 @dataclass(frozen=True)
@@ -183,7 +188,7 @@ class _Windows:
         return winner[:, None] == np.arange(len(self.real))[:, None, None, None]
 
     def _per_entry(self, total: Array, count_padding: bool) -> Array:
-        return total / (self.real | count_padding).sum(0).astype(total.dtype)
+        return total / jnp.asarray((self.real | count_padding).sum(0), total.dtype)
 
     def _add_up(self, dentries: Array) -> Array:
         """For each pixel, the sum over the entries that it appears as."""

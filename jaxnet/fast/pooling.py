@@ -1,0 +1,107 @@
+"""Pooling of batch-last images."""
+
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnet.core import Layer, Mode, Params
+from jaxnet.fast.pixels import PixelMap, across, apart, down, read, terms, total
+from jaxnet.slides import Slide, Sliding
+
+
+@dataclass(frozen=True)
+class BatchLastMaxPool(Layer):
+    """The twin of a `MaxPool`. It keeps one byte for each window: the number of the winner.
+
+    `halves` tells that it is `MaxPool(2)`, which a convolution can do on its way.
+    """
+
+    plain: Sliding
+    halves: bool
+
+    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
+        rows, columns = self.plain.slides(x.shape)
+        sides = [(0, 0), *((s.before, max(s.overhang, 0)) for s in (rows, columns)), (0, 0)]
+
+        def pool(x: Array) -> tuple[Array, Array]:
+            padded = jnp.pad(x, sides, constant_values=-jnp.inf)
+            places = np.ndindex(rows.size, columns.size)
+            y, winner = first_max(
+                [_every(_every(padded, 1, rows, a), 2, columns, b) for a, b in places]
+            )
+            # Where every pixel is −∞ too, the first real entry wins and not the padding before it.
+            a, b = (_holds(s).any(2).argmax(0) for s in (rows, columns))
+            first_real = (a[:, None] * columns.size + b)[..., None]
+            return y, jnp.maximum(winner, first_real.astype(np.int8))
+
+        y, winner = apart(pool, x)
+        return y, (x, winner)
+
+    def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
+        x, winner = saved
+        rows, columns = self.plain.slides(x.shape)
+
+        def pay(winner: Array, dy: Array) -> Array:
+            """Each pixel asks the windows that hold it whether it won."""
+            shares = []
+            for row, column in product(terms(_ranks(rows)), terms(_ranks(columns))):
+                a, b = down(row.weight) - 1, across(column.weight) - 1
+                number = np.where((a < 0) | (b < 0), -1, a * columns.size + b).astype(np.int8)
+                won = read(winner, row, column) == number
+                shares.append(jnp.where(won, read(dy, row, column), 0))
+            return total(shares)
+
+        return {}, apart(pay, winner[None, None], dy[None, None])[0, 0]
+
+
+@dataclass(frozen=True)
+class BatchLastMeanPool(Layer):
+    """The twin of a `MeanPool`, which is a linear map on the pixels."""
+
+    plain: Sliding
+    count_padding: bool
+
+    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
+        return self._average(x)(x[None, None])[0, 0], x
+
+    def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
+        return {}, self._average(saved).transpose()(dy[None, None])[0, 0]
+
+    def _average(self, x: Array) -> PixelMap:
+        def along(slide: Slide) -> np.ndarray:
+            members = _holds(slide).sum(0)[None, :, None, :]
+            count = slide.size if self.count_padding else members.sum(3, keepdims=True)
+            return np.asarray(members / count)
+
+        return PixelMap(*map(along, self.plain.slides(x.shape)))
+
+
+def first_max(entries: list[Array]) -> tuple[Array, Array]:
+    """The largest of `entries` at each position, and the number of the first that equals it."""
+    y = reduce(jnp.maximum, entries)
+    winner = jnp.zeros(y.shape, jnp.int8)
+    for number in reversed(range(len(entries))):
+        winner = jnp.where(entries[number] == y, number, winner)
+    return y, winner
+
+
+def _every(padded: Array, axis: int, slide: Slide, entry: int) -> Array:
+    """One entry of every window along `axis`."""
+    stop = entry + (slide.count - 1) * slide.stride + 1
+    return lax.slice_in_dim(padded, entry, stop, slide.stride, axis)
+
+
+def _holds(slide: Slide) -> np.ndarray:
+    """By `(entry, window, pixel)`, whether that entry of that window is that pixel."""
+    return np.asarray(slide.pixels()[..., None] == np.arange(slide.length))
+
+
+def _ranks(slide: Slide) -> np.ndarray:
+    """From windows to pixels: which entry the pixel is, counted from 1, or 0 if it is none."""
+    ranks = np.tensordot(np.arange(1, slide.size + 1), _holds(slide), 1)
+    return ranks.T[None, :, None, :]

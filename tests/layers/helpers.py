@@ -1,0 +1,122 @@
+"""Random layers and inputs, and the two ways to differentiate them."""
+
+from functools import partial
+
+import jax
+import numpy as np
+
+import jaxnet as jn
+
+
+def pair(rng, low, high):
+    return tuple(int(n) for n in rng.integers(low, high + 1, 2))
+
+
+def image_shape(rng, span=(1, 1)):
+    height, width = np.add(span, pair(rng, 0, 5)).tolist()
+    return int(rng.integers(1, 4)), height, width, int(rng.integers(1, 4))
+
+
+def padding(rng, below):
+    sides = tuple(pair(rng, 0, most - 1) for most in below)
+    return ["SAME", "VALID", sides, sides][rng.integers(4)]
+
+
+def conv(rng):
+    kernel, dilation = pair(rng, 1, 4), pair(rng, 1, 2)
+    layer = jn.Conv(
+        int(rng.integers(1, 5)),
+        kernel,
+        stride=pair(rng, 1, 3),
+        padding=padding(rng, (5, 5)),
+        dilation=dilation,
+        bias=bool(rng.integers(2)),
+    )
+    return layer, image_shape(rng, (np.array(kernel) - 1) * dilation + 1)
+
+
+def pool(kind, rng, **settings):
+    window = pair(rng, 1, 4)
+    layer = kind(window, stride=pair(rng, 1, 4), padding=padding(rng, window), **settings)
+    return layer, image_shape(rng, window)
+
+
+def any_shape(rng):
+    return tuple(int(n) for n in rng.integers(3, 6, rng.integers(2, 5)))
+
+
+def residual(rng):
+    shape = any_shape(rng)
+    return jn.Residual(jn.chain(jn.Dense(3), jn.Tanh(), jn.Dense(shape[-1]))), shape
+
+
+DRAW = {
+    "conv": conv,
+    "max_pool": partial(pool, jn.MaxPool),
+    "mean_pool": lambda rng: pool(jn.MeanPool, rng, count_padding=bool(rng.integers(2))),
+    "pyramid_max": lambda rng: (jn.PyramidPool(pair(rng, 1, 4)), image_shape(rng)),
+    "pyramid_mean": lambda rng: (jn.PyramidPool(pair(rng, 1, 4), "mean"), image_shape(rng)),
+    "dense": lambda rng: (jn.Dense(3, bias=bool(rng.integers(2))), any_shape(rng)),
+    "leaky_relu": lambda rng: (jn.LeakyRelu(rng.uniform(-1, 2)), any_shape(rng)),
+    "dropout": lambda rng: (jn.Dropout(rng.uniform(0.1, 0.9)), any_shape(rng)),
+    "residual": residual,
+} | {
+    name: lambda rng, layer=layer: (layer, any_shape(rng))
+    for name, layer in {
+        "flatten": jn.Flatten(),
+        "relu": jn.Relu(),
+        "gelu": jn.Gelu(),
+        "sigmoid": jn.Sigmoid(),
+        "tanh": jn.Tanh(),
+        "softmax": jn.Softmax(),
+        "layer_norm": jn.LayerNorm(),
+        "batch_norm": jn.BatchNorm(),
+    }.items()
+}
+"""For each kind of layer, `rng -> (layer, shape of an input)`."""
+
+
+def random_like(rng, tree, dtype=None):
+    return jax.tree.map(lambda a: rng.standard_normal(a.shape).astype(dtype or a.dtype), tree)
+
+
+def random_params(rng, layer, x):
+    """Nothing starts at 0 or 1, where a missing term could hide."""
+    return random_like(rng, jax.eval_shape(lambda x: layer.init(jax.random.key(0), x), x))
+
+
+def random_case(kind, seed, dtype="float64"):
+    """`(layer, params, x)`."""
+    rng = np.random.default_rng(seed)
+    layer, shape = DRAW[kind](rng)
+    x = rng.standard_normal(shape).astype(dtype)
+    return layer, random_params(rng, layer, x), x
+
+
+def training(layer, params):
+    return jn.Mode(jax.random.key(1), layer.init_state(params), train=True)
+
+
+def by_hand(layer, params, x, dy, mode=None):
+    """`(y, (dparams, dx))`."""
+    y, saved = layer.forward(params, x, mode or training(layer, params))
+    return y, layer.backward(params, saved, dy)
+
+
+def by_autodiff(layer, params, x, dy, mode=None):
+    """`(y, (dparams, dx))`."""
+    y, pull = jax.vjp(partial(layer, mode=mode or training(layer, params)), params, x)
+    return y, pull(dy)
+
+
+def random_dy(layer, params, x):
+    y = jax.eval_shape(lambda params, x: layer(params, x, training(layer, params)), params, x)
+    return random_like(np.random.default_rng(0), y)
+
+
+@partial(jax.jit, static_argnums=0)
+def both_ways(layer, params, x, dy, mode=None):
+    return by_hand(layer, params, x, dy, mode), by_autodiff(layer, params, x, dy, mode)
+
+
+compiled_by_hand = jax.jit(by_hand, static_argnums=0)

@@ -1,0 +1,37 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxnet as jn
+
+X = np.float32([[-1, 2], [3, 4]])
+
+
+def test_adds_the_input_and_nests():
+    assert jn.Residual(jn.Relu())({}, X).tolist() == [[-1, 4], [6, 8]]
+    assert jn.Residual(jn.Residual(jn.Relu()))({}, X).tolist() == [[-2, 6], [9, 12]]
+    assert jn.Residual(jn.Relu()) != jn.chain(jn.Relu())
+
+
+def test_replace_and_trace_see_inside():
+    net = jn.chain(("block", jn.Residual(jn.chain(jn.Tanh(), jn.Relu()))))
+    net = net.replace(**{"block/tanh_0": jn.LeakyRelu(-1)})
+    assert net({}, X).tolist() == [[0, 4], [6, 8]]
+    trace = jn.Objective(net, jn.MeanSquaredError()).trace({}, (X, X))
+    assert list(trace) == ["block/tanh_0", "block/relu_0"]
+
+
+def test_state_travels_through():
+    net = jn.Residual(jn.BatchNorm())
+    params = net.init(jax.random.key(0), X)
+    mode = jn.Mode(state=net.init_state(params), train=True)
+    objective = jn.Objective(net, jn.MeanSquaredError())
+    (_, state), _ = jax.jit(objective.backpropagate)(params, (X, X), mode)
+    assert state["batch_norm_0"]["mean"].tolist() == [1, 3]
+
+
+def test_a_branch_that_would_broadcast_is_refused():
+    with pytest.raises(
+        jn.LayerError, match=r"residual_0 \(Residual\).*\(2, 1\), expected \(2, 2\)"
+    ):
+        jax.eval_shape(jn.chain(jn.Residual(jn.Dense(1))).init, jax.random.key(0), X)
