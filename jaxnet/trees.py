@@ -1,6 +1,6 @@
 """Small helpers for pytrees of arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -45,6 +45,11 @@ def float_info(dtype: Any) -> Any:
 def cast_like(tree: Tree, like: Tree) -> Tree:
     """`tree` with each leaf in the dtype of its twin in `like`."""
     return jax.tree.map(lambda a, b: jnp.asarray(a, jnp.result_type(b)), tree, like)
+
+
+def refill(tree: Tree, leaves: Iterable[Any]) -> Tree:
+    """`tree` with other leaves, in the order of `jax.tree.leaves`."""
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def all_finite(tree: Tree) -> Array:

@@ -68,7 +68,7 @@ def audit(
         if log := logs.pop(id(rule), None):  # a jitted function's equations recur
             found[source] += _check_rule(_shortened(source), rule, twin, log, seed)
 
-    rows = []
+    rows: list[Row] = []
     for source, candidates in found.items():
         worst = _worst_by_leaf(candidates) or [
             Row("inconclusive", _shortened(source), hint=_UNREACHED)

@@ -1,6 +1,7 @@
 """Finite differences of Φ along one direction."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -61,16 +62,30 @@ class Line:
 
     def short_ladder(self) -> ladder.Samples:
         """Samples about the best step for an ordinary function."""
-        return self._sample(self._unit() * ladder.short_ladder(self.site.machine.eps))
+        site, unit = self.site, self._unit()
+        if len(entries := self.direction.entries) == 1:  # it may be near 0 by chance
+            unit = max(unit, site.typical(site.machine.inputs.leaf_at(entries[0])))
+        return self._sample(unit * ladder.short_ladder(site.machine.eps))
 
     def full_ladder(self, shift: float = 0.0) -> ladder.Samples:
         """Samples from the smallest step that moves x, up to the size of x, or 1 if greater."""
         site, (entries, values) = self.site, self.direction
         leaf = site.machine.inputs.leaf_at(entries[0])
         size = max(float(site.sizes[entries].max()), site.typical(leaf), 1)
-        reach = size / np.abs(values).max() / self._unit()
+        unit = self._unit()
+        if not site.x[entries].any():  # zeros have no size: go down as far as the claim implies
+            height = np.abs(site.cotangent).max() * max(
+                np.abs(site.y[site.cotangent != 0]).max(initial=0), 1
+            )
+            unit = float(np.fmin(unit, height / np.abs(self.direction.dot(self.claimed))))
+        reach = size / float(np.abs(values).max()) / unit
         eps = float(float_info(leaf.dtype).eps)
-        return self._sample(self._unit() * ladder.full_ladder(eps, reach, shift))
+        return self._sample(unit * ladder.full_ladder(eps, reach, shift))
+
+    def moved(self, steps: Vector) -> Vector:
+        """The outputs that any of these steps changes, to either side."""
+        changes = (self.change(t)[0] for t in (*steps, *-steps))
+        return np.asarray(reduce(np.logical_or, (np.nan_to_num(c) != 0 for c in changes)))
 
     def _unit(self) -> float:
         """The step that changes a usual entry of the direction by its own size."""

@@ -97,6 +97,7 @@ def _row(name: str, judge: Judge, leaf: Leaf, finding: Finding, batch_size: int 
     unit = float(judge.own.cotangent[0]) if len(judge.own.y) == 1 else 1.0
     claim = judge.gradients.own if finding.verdict == "ok" else finding.claim
     hand, true, words = claim.values[leaf.span], judge.autodiff[leaf.span], finding.reason
+    coarser = max(0, claim.tolerance[entry] - finding.claim.tolerance[entry])
     row = Row(
         finding.verdict,
         name,
@@ -106,12 +107,7 @@ def _row(name: str, judge: Judge, leaf: Leaf, finding: Finding, batch_size: int 
         hand=float(claim.values[entry]) / unit + 0.0,
         autodiff=float(judge.autodiff[entry]) / unit + 0.0,
         numeric=trial.slope / unit + 0.0,
-        bound=(
-            trial.bound
-            + trial.kink
-            + max(0, claim.tolerance[entry] - finding.claim.tolerance[entry])
-        )
-        / abs(unit),
+        bound=(trial.bound + trial.kink + coarser) / abs(unit),
         scale=float(np.abs(hand).max()) / abs(unit),
         resolution=finding.resolution / abs(unit) if finding.verdict == "ok" else np.nan,
         coverage=finding.coverage,

@@ -81,6 +81,8 @@ class Evidence:
 
 def hint(evidence: Evidence, batch_size: int | None) -> str:
     """The first hypothesis that holds, in words."""
+    if evidence.finding.reason:
+        return evidence.finding.reason
     for test in (_not_finite, _stopped, _at_kink, _lost_in_rounding, _all_zero, _cotangent_unused):
         if words := test(evidence):
             return words
@@ -100,14 +102,16 @@ def _not_finite(e: Evidence) -> str:
         return ""
     what = "NaN" if math.isnan(value) else "infinity"
     if math.isfinite(e.judge.formula.values[e.finding.entry]):
-        return f"the rule overflows to {what} in {e.leaf.dtype}, though it is finite in float64"
+        return (
+            f"the rule gives {what} in {e.leaf.dtype} but not in float64: an overflow or underflow"
+        )
     return f"the rule gives {what} where the slope is finite: look for an overflow, 0/0 or 0·∞"
 
 
 def _stopped(e: Evidence) -> str:
     entry, jaxpr = e.finding.entry, e.judge.own.machine.value.jaxpr
     agrees = abs(e.claim.values[entry] - e.judge.autodiff[entry]) <= e.claim.tolerance[entry]
-    if not agrees or e.finding.reason or e.judge.own.machine.subject.reference:
+    if not agrees or e.judge.own.machine.subject.reference:
         return ""
     if jaxprs.stops_gradient(jaxpr):
         return "a stop_gradient on the path hides part of the slope, from autodiff too"
@@ -115,18 +119,7 @@ def _stopped(e: Evidence) -> str:
 
 
 def _at_kink(e: Evidence) -> str:
-    finding, joint = e.finding, e.finding.joint
-    if joint and finding.reason == "tie" and joint.slope and not joint.kink:
-        share = joint.claimed / joint.slope
-        if share > 1:
-            return (
-                f"ties are paid more than once: tied entries get {share:.3g} times the gradient "
-                "between them. Pay the first, or share it"
-            )
-        return f"tied entries get {share + 0:.3g} times the gradient between them, not all of it"
-    if finding.reason:
-        return "at a kink, each entry is a valid slope alone, but together they are no subgradient"
-    if finding.trial.kink and e.off.sum() == 1:
+    if e.finding.trial.kink and e.off.sum() == 1:
         return "this entry is on a kink, and the rule is outside the two one-sided slopes there"
     return ""
 
@@ -152,6 +145,8 @@ def _cotangent_unused(e: Evidence) -> str:
     site = e.claim.site
     if e.unchanged_by(e.judge.other_cotangent):
         return "the cotangent is ignored: the rule gives the same for any incoming gradient"
+    if length(e.rule(-2 * site.cotangent) + 2 * e.values) > length(e.values) / 4:
+        return "the rule is not linear in the cotangent: it clips it, squares it or drops its sign"
     for output in site.machine.outputs.leaves if e.output is None else ():
         alone = np.zeros_like(site.cotangent)
         alone[output.span] = site.cotangent[output.span]

@@ -146,7 +146,8 @@ Watcher: TypeAlias = Callable[[Equation, list[Value]], None]
 
 def watch(jaxpr: Jaxpr, operands: Sequence[Value], see: Watcher) -> list[Value]:
     """Run a jaxpr step by step, and show `see` the operands of every custom rule it reaches."""
-    inner, consts = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", None) or ()
+    inner: Jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    consts = getattr(jaxpr, "consts", None) or ()
     given = [*(Value(const, False) for const in consts), *operands]
     known = dict(zip([*inner.constvars, *inner.invars], given, strict=True))
 

@@ -4,7 +4,6 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import cast
 
 import numpy as np
 
@@ -99,15 +98,14 @@ class Judge:
             yield from (self.examine(e, own) for e in self._picks(leaf, self._lost(leaf), own))
 
         entries = leaf.entries[self.own.sizes[span] > 0]
-        for direction in islice(self._probes(entries), 1):
+        # The first probe leaves zeros where they are.
+        for direction in islice(self._probes(entries), 1 if self.own.x[entries].all() else 2):
             yield from self._probe(direction)[1]
         coverage: Coverage = "entries"
         if unproven[entries - span.start].any():
             entries = entries[unproven[entries - span.start]]
             seen[entries - span.start] = np.inf
             coverage = yield from self._search(leaf, entries, seen)
-        if disputed.any():
-            seen[self.around.jumps[span] & np.isinf(seen)] = 0
         yield self._summary(leaf, seen, coverage)
 
     def examine(self, entry: int, claim: Claim) -> Finding:
@@ -117,7 +115,7 @@ class Judge:
         miss = abs(trial.claimed - truth)
         if miss <= claim.tolerance[entry]:
             seen = min(seen, claim.tolerance[entry])
-            verdict = "ok" if verdict == "inconclusive" else verdict
+            verdict = "ok" if verdict == "inconclusive" or trial.is_rough else verdict
         elif verdict == "ok" and np.isfinite(truth) and not trial.excludes(truth):
             # Differences are too coarse to choose. Autodiff is right unless it is at a kink, or
             # the two differ by no more than the rounding of the output.
@@ -127,8 +125,18 @@ class Judge:
                 verdict = "wrong"
         if (verdict == "wrong" or seen == miss) and self._saturated(entry, claim, trial):
             verdict, seen = "ok", claim.tolerance[entry]
+        elif np.isnan(truth) and verdict == "ok" and self._beside_kink(entry, trial):
+            seen = claim.tolerance[entry]
         reason = _TWO_SLOPES if verdict == "inconclusive" else ""
         return Finding(verdict, entry, claim, trial, reason, resolution=seen)
+
+    def _beside_kink(self, entry: int, trial: Trial) -> bool:
+        """Whether a kink lies so close that it passed for noise, and made the bound wide."""
+        line = Line(self.formula.site, axis(entry), self.formula.values)
+        reach = self.own.machine.eps**0.5 * float(self.own.sizes[entry])
+        sides = (self.formula.at(line.point(t))[entry] for t in (reach, -reach))
+        blunt = trial.bound > FINE * abs(trial.claimed)
+        return blunt and any(abs(side - trial.claimed) > trial.bound for side in sides)
 
     def _saturated(self, entry: int, claim: Claim, trial: Trial) -> bool:
         """Whether the rule loses only a slope that the function's own output loses too."""
@@ -170,14 +178,14 @@ class Judge:
         for direction in self.around.ties(leaf):
             trial = try_claim(self.sharp, self.formula, direction, self.around)
             if trial.verdict == "wrong":
-                yield self._jointly_wrong(leaf, direction, trial, "tie")
+                yield self._jointly_wrong(leaf, direction, trial, _tie(self.around, direction))
         positive = np.abs(self.own.cotangent)  # keeps a sum of convex outputs convex
         site = self.formula.site.weighted(positive)
         claim = replace(self.formula, site=site, values=site.gradient(self.formula.rule))
         if escape := self.around.escape(leaf, claim.values, positive):
             trial = try_claim(self.sharp.weighted(positive), claim, escape, None)
             if trial.verdict == "wrong":
-                yield self._jointly_wrong(leaf, escape, trial, "kink")
+                yield self._jointly_wrong(leaf, escape, trial, _NO_SUBGRADIENT)
 
     def _jointly_wrong(self, leaf: Leaf, direction: Direction, joint: Trial, why: str) -> Finding:
         entries = np.intersect1d(direction.entries, leaf.entries[self.around.jumps[leaf.span]])
@@ -200,18 +208,24 @@ class Judge:
         finding = replace(self.examine(entry, claim), coverage="probes")
         if finding.verdict == "wrong" or finding.trial.verdict == "wrong":  # or saturated
             return trial, [finding]
-        if (np.abs(claim.values - self.autodiff) <= claim.tolerance)[direction.entries].all() and (
-            self.around.jumps[direction.entries].any()
-        ):
-            return trial, []  # the chain rule through several kinks at once
+        agreed = (np.abs(claim.values - self.autodiff) <= claim.tolerance)[direction.entries].all()
+        if agreed and (trial.is_rough or self.around.jumps[direction.entries].any()):
+            return trial, []  # autodiff knows better, as with several kinks in a row
         return trial, [replace(finding, verdict="wrong", joint=trial)]
 
     def _search(
         self, leaf: Leaf, entries: Vector, seen: Vector
     ) -> Generator[Finding, None, Coverage]:
         """Cover entries by finite differences alone, noting in `seen` how finely."""
-        start, coverage = leaf.span.start, cast(Coverage, "entries")
+        start = leaf.span.start
+        coverage: Coverage = "entries"
         largest = np.abs(self.formula.values[leaf.span]).max()
+        # An entry on a kink would blur a whole probe. A few stand for all, and the others have
+        # been compared with their neighbours.
+        for entry in self._picks(leaf, self.around.jumps[leaf.span], self.formula):
+            yield self.examine(entry, self.formula)
+        seen[self.around.jumps[leaf.span]] = 0
+        entries = entries[~self.around.jumps[entries]]
         for blocks in (1, 8, 64, 512):
             if len(entries) <= min(max(3 * blocks, 32), self.budget):
                 for entry in entries:
@@ -229,14 +243,9 @@ class Judge:
                     if trial.verdict == "ok":
                         each = (trial.bound + trial.kink) / np.abs(direction.values)
                         seen[block - start] = np.fmin(seen[block - start], each)
-            # An entry on a kink blurs a whole probe, and has been tested with its neighbours.
-            kinked = self.around.jumps[entries]
-            seen[entries[kinked] - start] = 0
             entries = entries[seen[entries - start] > FINE * largest]
             if not len(entries) or not largest:
                 break
-        for entry in self._picks(leaf, self.around.jumps[leaf.span], self.formula):
-            yield self.examine(entry, self.formula)
         return coverage
 
     def _summary(self, leaf: Leaf, seen: Vector, coverage: Coverage) -> Finding:
@@ -261,6 +270,21 @@ class Judge:
         return list(dict.fromkeys(np.transpose(worst).ravel().tolist()))[: self.budget]
 
 
+def _tie(around: Neighbourhood, direction: Direction) -> str:
+    share = around.share(direction.entries)
+    if share > 1.05:
+        return (
+            f"ties are paid more than once: tied entries get {share:.3g} times the gradient "
+            "between them. Pay the first, or share it"
+        )
+    if share < 0.95:
+        return f"tied entries get only {share:.3g} times the gradient between them"
+    return _NO_SUBGRADIENT
+
+
+_NO_SUBGRADIENT = (
+    "at a kink, each entry is a valid slope alone, but together they are no subgradient"
+)
 _TWO_SLOPES = (
     "small and large steps measure different slopes, and the rule matches one of them: the "
     "function has ripples or steps here. Pass a smooth reference=, or check at another point"

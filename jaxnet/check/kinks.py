@@ -36,7 +36,8 @@ class Neighbourhood:
         """The entries whose claim lies outside the range of their neighbours' gradients."""
         low, high = self._box
         margin = self.claim.tolerance + np.where(self.jumps, 0, high - low)
-        return ~((self.claim.values >= low - margin) & (self.claim.values <= high + margin))
+        values = self.claim.values
+        return np.asarray(~((values >= low - margin) & (values <= high + margin)))
 
     def blends(self, direction: Direction, measured: float, margin: float) -> bool:
         """Whether the claimed and the measured slope are both blends of the neighbours' slopes.
@@ -51,8 +52,12 @@ class Neighbourhood:
         if len(slopes) < 2:
             return False
         spread = slopes[-1] - slopes[0]
-        if (np.diff(slopes) > spread / 1000).sum() > 4:  # too many kinks to have seen them all
-            margin += spread
+        low, high = (side[direction.entries] for side in self._box)
+        rooms = np.nan_to_num(np.abs(direction.values) * (high - low))
+        if len(rooms) > 1 and spread > rooms.max() / 100:
+            margin += rooms.sum()  # no sample would find the corners of so many kinks
+        elif (np.diff(slopes) > spread / 1000).sum() > 4:
+            margin += spread  # nor all the values of one entry that many kinks feed
         both = (direction.dot(self.claim.values), measured)
         return all(slopes[0] - margin <= slope <= slopes[-1] + margin for slope in both)
 
@@ -66,6 +71,12 @@ class Neighbourhood:
             entries = np.flatnonzero((np.abs(x) == value) & near)
             if len(entries) > 1:
                 yield Direction(entries, np.where(x[entries] < 0, -1.0, 1.0))
+
+    def share(self, entries: Vector) -> float:
+        """How much gradient the claim pays to some tied entries, over what a neighbour pays."""
+        entries = entries[self.jumps[entries]]
+        paid = [np.abs(gradient[entries]).sum() for gradient in self._samples(slack(self._eps))]
+        return float(np.abs(self.claim.values[entries]).sum() / np.nanmedian(paid))
 
     def escape(self, leaf: Leaf, claimed: Vector, cotangent: Vector) -> Direction | None:
         """A direction in which `claimed` leaves the subdifferential of a convex or concave kink.
@@ -84,12 +95,16 @@ class Neighbourhood:
             return self.gradient(site.machine.inputs.rounded(x), cotangent)[entries]
 
         offsets = self.rng.standard_normal((NEIGHBOURS, len(entries)))
-        ahead, behind = (np.array([towards(v) for v in side]) for side in (offsets, -offsets))
-        growth = (ahead - behind) * offsets
+        offsets = np.concatenate([offsets, -offsets])
+        gradients = np.array([towards(v) for v in offsets])
+        growth = gradients * offsets
         bend = np.sign(growth.sum())
-        if not ((bend * growth.sum(0) >= 0).all() and (bend * growth.sum(1) > 0).all()):
+        # At a convex kink, the gradient found in a direction is the steepest in that direction.
+        slopes = bend * offsets @ gradients.T
+        steepest = slopes.diagonal() >= slopes.max(1) - np.ptp(slopes) / 100
+        if not (steepest.all() and (bend * growth.sum(0) >= 0).all()):
             return None
-        target, nearest = claimed[entries], (ahead + behind).mean(0) / 2
+        target, nearest = claimed[entries], gradients.mean(0)
         for _ in range(32):
             v = target - nearest
             if not length(v) > 1e-3 * length(target):

@@ -32,7 +32,7 @@ def ratio(eps: float) -> float:
 
 def short_ladder(eps: float) -> Vector:
     """Steps, relative to the point's size, about the best one for an ordinary function."""
-    return eps**0.25 * ratio(eps) ** np.arange(1.0 - SHORT, 1)
+    return np.asarray(eps**0.25 * ratio(eps) ** np.arange(1.0 - SHORT, 1))
 
 
 def full_ladder(eps: float, reach: float, shift: float = 0.0) -> Vector:
@@ -93,9 +93,10 @@ def estimate(samples: Samples) -> Estimate:
     growth = float((samples.steps[..., 1] / samples.steps[..., 0]).flat[0])
     slopes = _extrapolate((right + left) / 2, growth, 2, 4)
     kinks = _extrapolate((right - left) / 2, growth, 1, 3)
-    # On the edge of the domain, the side that exists must do.
+    # On the edge of the domain, the side with room must do.
     edge = ~np.isfinite(slopes[..., :2]).all(-1, keepdims=True)
-    side = np.where(np.isfinite(right[..., :1]), right, left)
+    room = np.isfinite(samples.quotients).sum(-1, keepdims=True)
+    side = np.where(room[0] >= room[1], right, left)
     slopes = np.where(edge, _extrapolate(side, growth, 1, 2), slopes)
     kinks = np.where(edge, 0, kinks)
 
@@ -111,9 +112,8 @@ def estimate(samples: Samples) -> Estimate:
     rung = np.where((lowest <= highest) & (reach < np.inf), reach, np.inf).argmin(-1)
 
     def chosen(values: Vector) -> Any:
-        return np.take_along_axis(np.broadcast_to(values, slopes.shape), rung[..., None], -1)[
-            ..., 0
-        ]
+        values = np.broadcast_to(values, slopes.shape)
+        return np.take_along_axis(values, rung[..., None], -1)[..., 0]
 
     bound, kink = chosen(bounds), np.nan_to_num(np.abs(chosen(kinks)))
     real = kink > bound
@@ -153,7 +153,7 @@ def _noise(samples: Samples, residuals: Vector) -> Vector:
     # Otherwise allow for one rounding of a number near 1, unless it is seen to move by less.
     changes = np.where(moved, np.abs(samples.quotients) * samples.steps, np.inf)
     hidden = np.minimum(changes.min((0, -1)), samples.eps * samples.size)
-    return np.where(samples.still[..., 0].any(0), np.maximum(noise, hidden), noise)
+    return np.asarray(np.where(samples.still[..., 0].any(0), np.maximum(noise, hidden), noise))
 
 
 def _largest(values: Vector, among: Vector) -> Vector:

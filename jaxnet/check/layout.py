@@ -63,7 +63,8 @@ class Layout:
     """
 
     def __init__(self, tree: Tree) -> None:
-        found, self.structure = jax.tree.flatten_with_path(tree)
+        found = jax.tree.leaves_with_path(tree)
+        self.structure: Any = jax.tree.structure(tree)
         dtypes = [np.dtype(getattr(leaf, "dtype", type(leaf))) for _, leaf in found]
         shapes = [np.shape(leaf) for _, leaf in found]
         sizes = [math.prod(s) * (1 + (d.kind == "c")) for s, d in zip(shapes, dtypes, strict=True)]

@@ -1,7 +1,7 @@
 """Checks of layers and objectives: each rule on its own, so that blame falls on one."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +15,12 @@ from jaxnet.check.layout import combine, partition
 from jaxnet.check.machine import Subject, settings
 from jaxnet.check.pullbacks import gradients_for
 from jaxnet.check.report import Report, Row, conclude, excuse, inexact_names
-from jaxnet.core import Layer, Mode, Params, run_backward, run_forward, snake_name
+from jaxnet.core import Layer, Mode, Params, is_builtin, run_backward, run_forward, snake_name
 from jaxnet.losses import Loss
 from jaxnet.network import Chain, require_layer
 from jaxnet.objective import Batch, Objective, run_loss, run_loss_backward, unpack
 from jaxnet.trace import named_layers, trace
-from jaxnet.trees import Tree, is_inexact
+from jaxnet.trees import Tree, is_inexact, refill
 
 
 def check_layer(
@@ -134,17 +134,27 @@ def _check(
 
 
 def _compiled(build: Callable[[Any], Any], thing: Any) -> Any:
-    """`build(thing)`, reused while `thing` is equal and nobody has edited its classes."""
-    parts = [thing.net, thing.loss] if isinstance(thing, Objective) else [thing]
-    parts += [
-        layer for part in parts if isinstance(part, Chain) for layer in named_layers(part).values()
-    ]
-    methods = [getattr(type(part), rule) for part in parts for rule in ("forward", "backward")]
-    return _cached(build, thing, tuple((method, method.__code__) for method in methods))
+    """`build(thing)`, reused only if it is made of jaxnet's own classes, with the same methods.
+
+    A user's rule may call anything, and a check must not answer for code that has since changed.
+    """
+    parts = list(_parts(thing))
+    if not all(map(is_builtin, parts)):
+        return build(thing)
+    rules = [getattr(type(part), name, None) for part in parts for name in ("forward", "backward")]
+    return _cached(build, thing, tuple(rules))
+
+
+def _parts(thing: Any) -> Iterator[Any]:
+    yield thing
+    if isinstance(thing, Objective):
+        yield from (*_parts(thing.net), thing.loss)
+    elif isinstance(thing, Chain):
+        yield from (part for _, child in thing.children for part in _parts(child))
 
 
 @functools.lru_cache(maxsize=64)
-def _cached(build: Callable[[Any], Any], thing: Any, code: Any) -> Any:
+def _cached(build: Callable[[Any], Any], thing: Any, rules: Any) -> Any:
     return build(thing)
 
 
@@ -157,13 +167,14 @@ def _tracer(net: Layer) -> Callable[..., Any]:
 
 def _layer_subject(layer: Layer) -> Subject:
     def function(floats: Tree, fixed: Tree) -> Tree:
-        return layer(*combine(floats, fixed[0]), fixed[1])
+        params, x = combine(floats, fixed[0])
+        return layer(params, x, fixed[1])
 
     def pullback(floats: Tree, fixed: Tree, cotangents: list[Any]) -> list[Any]:
         params, x = combine(floats, fixed[0])
         y, saved = run_forward(layer, params, x, fixed[1])
         outputs, others = partition(y)
-        dy = jax.tree.structure(outputs).unflatten(map(jnp.asarray, cotangents))
+        dy = refill(outputs, map(jnp.asarray, cotangents))
         dy = combine(dy, jax.tree.map(lambda a: jnp.zeros(a.shape), others))
         return gradients_for("backward", run_backward(layer, params, x, saved, dy), floats)
 

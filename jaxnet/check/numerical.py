@@ -15,7 +15,7 @@ from jaxnet.check.layout import Leaf, Vector, partition
 from jaxnet.check.machine import Subject, settings, trace
 from jaxnet.check.pullbacks import Function, reverse_mode
 from jaxnet.check.site import Site, own_site, wide_site
-from jaxnet.trees import Tree, float_info, is_traced
+from jaxnet.trees import Tree, float_info, is_traced, refill
 
 _BATCH_ENTRIES = 2**20
 """A batch of evaluations holds at most this many parameters, or one copy of them."""
@@ -52,22 +52,19 @@ def numerical_grad(
     function, floats = _prepared(f, params)
     if eps is None:
         slopes = _adaptive(function, floats, sides).slope
-        return jax.tree.map(lambda slope, a: _like(slope, a), slopes, floats)
+        return jax.tree.map(_like, slopes, floats)
 
-    leaves, structure = jax.tree.flatten(floats)
-    evaluate = _evaluator(function, floats)
+    leaves, evaluate = jax.tree.leaves(floats), _evaluator(function, floats)
 
     def slope(which: int, leaf: Any) -> Any:
-        entries, x = (
-            np.arange(np.size(leaf)),
-            leaf.ravel() if hasattr(leaf, "ravel") else np.ravel(leaf),
-        )
+        x = leaf.ravel() if isinstance(leaf, jax.Array) else np.ravel(leaf)
+        entries = np.arange(x.size)
         step = jnp.asarray(eps, x.dtype) if isinstance(x, jax.Array) else x.dtype.type(eps)
         above = evaluate(leaves, which, entries, x + step)
         below = evaluate(leaves, which, entries, x - step) if sides == 2 else function(floats, None)
         return _like(((above - below) / (sides * eps)).reshape(np.shape(leaf)), leaf)
 
-    return structure.unflatten(slope(*pair) for pair in enumerate(leaves))
+    return refill(floats, (slope(*pair) for pair in enumerate(leaves)))
 
 
 def numerical_estimate(f: Callable[[Tree], Any], params: Tree) -> NumericalEstimate:
@@ -96,11 +93,11 @@ def _like(slope: Any, leaf: Any) -> Any:
 
 def _evaluator(function: Function, floats: Tree) -> Callable[..., Any]:
     """`(leaves, which, entries, values) ->` the function with one entry of one leaf set to each."""
-    structure, (_, jaxpr) = jax.tree.structure(floats), trace(function, floats, None)
+    _, jaxpr = trace(function, floats, None)
 
     def with_leaf(leaves: list[Any], which: int, flat: Any) -> Any:
         changed = [*leaves[:which], flat.reshape(np.shape(leaves[which])), *leaves[which + 1 :]]
-        return function(structure.unflatten(changed), None)
+        return function(refill(floats, changed), None)
 
     def in_python(leaves: list[Any], which: int, entries: Any, values: Any) -> Any:
         def one(entry: int, value: Any) -> Any:
@@ -137,17 +134,12 @@ def _adaptive(function: Function, floats: Tree, sides: int) -> NumericalEstimate
             evaluate = partial(_evaluator(function, point), jax.tree.leaves(point))
             results = np.zeros((3, inputs.size))
             for which, leaf in enumerate(inputs.leaves):
-                for entries in np.split(leaf.entries, range(_CHUNK, len(leaf.entries), _CHUNK)):
-                    if len(entries):
-                        results[:, entries] = _estimates(
-                            partial(evaluate, which), site, leaf, entries, sides
-                        )
-    return NumericalEstimate(
-        *(
-            inputs.structure.unflatten(row[leaf.span].reshape(leaf.shape) for leaf in inputs.leaves)
-            for row in results
-        )
-    )
+                in_leaf = partial(evaluate, which)
+                for start in range(leaf.span.start, leaf.span.stop, _CHUNK):
+                    entries = np.arange(start, min(start + _CHUNK, leaf.span.stop))
+                    results[:, entries] = _estimates(in_leaf, site, leaf, entries, sides)
+    shaped = ([row[leaf.span].reshape(leaf.shape) for leaf in inputs.leaves] for row in results)
+    return NumericalEstimate(*(refill(floats, leaves) for leaves in shaped))
 
 
 def _estimates(

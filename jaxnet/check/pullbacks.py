@@ -1,6 +1,7 @@
 """JAX's two modes of differentiation, in the one form that the checker takes."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnet.check.layout import partition
-from jaxnet.trees import Tree, mismatch, widen
+from jaxnet.trees import Tree, mismatch, refill, widen
 
 Function: TypeAlias = Callable[[Tree, Tree], Tree]
 """`(floats, fixed) -> output`."""
@@ -35,7 +36,7 @@ def forward_mode(function: Function) -> Pullback:
     """The same gradient, put together from one `jax.jvp` for each input entry."""
 
     def pullback(floats: Tree, fixed: Tree, cotangents: list[Any]) -> list[Any]:
-        leaves, structure = jax.tree.flatten(floats)
+        leaves, rebuild = jax.tree.leaves(floats), partial(refill, floats)
         if (size := sum(leaf.size for leaf in leaves)) > FORWARD_LIMIT:
             raise ValueError(
                 f"forward mode got {size:,} input entries, expected at most {FORWARD_LIMIT:,}; "
@@ -51,7 +52,7 @@ def forward_mode(function: Function) -> Pullback:
                     tangents[which].ravel().at[entry].set(weight * unit).reshape(shape)
                 )
                 _, changes = jax.jvp(
-                    lambda *leaves: _float_outputs(function, structure.unflatten(leaves), fixed),
+                    lambda *leaves: _float_outputs(function, rebuild(leaves), fixed),
                     leaves,
                     tangents,
                 )

@@ -100,9 +100,7 @@ def wide_site(own: Site, args: Tree) -> Site | None:
 def same_output(own: Site, other: Site) -> bool:
     """Whether two sites' outputs share at least half the digits of the user's precision."""
     ours, theirs = own.machine.outputs.leaves, other.machine.outputs.leaves
-    if [leaf.shape for leaf in ours] != [leaf.shape for leaf in theirs] or len(own.y) != len(
-        other.y
-    ):
+    if [(a.shape, a.span) for a in ours] != [(a.shape, a.span) for a in theirs]:
         return False
     for leaf in ours:
         a, b = own.y[leaf.span], other.y[leaf.span]

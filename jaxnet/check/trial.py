@@ -40,6 +40,15 @@ class Trial:
         return abs(slope - self.slope) > self.bound + self.kink
 
     @property
+    def is_rough(self) -> bool:
+        """Whether the function is far from smooth even over the smallest step that moves x."""
+        samples = self.samples
+        change = np.fmax.reduce(np.abs(samples.quotients[:, 0])) * samples.steps[0]
+        size = samples.rounding / samples.eps + change  # an output of 0 has no rounding to go by
+        moving = not samples.still[:, 0].all()
+        return bool(moving and ladder.estimate(samples).noise > samples.eps**0.5 * size)
+
+    @property
     def steepest(self) -> float:
         """The steepest slope within reach, beside which a saturated one is negligible."""
         samples = self.samples
@@ -74,7 +83,7 @@ def try_claim(
         return Trial("ok", claimed, found.slope, found.bound, miss, samples, found.step)
     if around and around.blends(direction, found.slope, found.bound):
         return Trial("ok", claimed, found.slope, found.bound, miss, samples, found.step)
-    if _right_on_average(line, claim, found):
+    if _hidden_in_still_outputs(line, claim, found) or _right_on_average(line, claim, found):
         return trial("ok", samples, bound=miss)
     roughness = _roughness_of_rival(found, tolerance)
     if roughness <= site.machine.eps**0.5:  # that is rounding inside the function
@@ -89,6 +98,18 @@ def _kink_by_output(line: Line, step: float) -> float:
     weighted = kinks * np.abs(line.site.cotangent)
     real = (kinks > np.abs(far - near)) & (weighted > 16 * line.site.rounding / step)
     return float(weighted[real].sum())
+
+
+def _hidden_in_still_outputs(line: Line, claim: Claim, found: Trial) -> bool:
+    """Whether the miss is slope that the rule credits to outputs too coarse to show it.
+
+    A softmax output that has rounded to 1 stands still, while its tiny neighbours move.
+    """
+    moved = line.moved(found.step * np.array([1.0, 4.0]))
+    if abs(found.claimed - found.slope) > length(line.site.rounding[~moved]) / found.step:
+        return False
+    visible = claim.site.gradient(claim.rule, cotangent=line.site.cotangent * moved)
+    return not found.excludes(line.direction.dot(visible))
 
 
 def _right_on_average(line: Line, claim: Claim, found: Trial) -> bool:
@@ -111,7 +132,8 @@ def _right_on_average(line: Line, claim: Claim, found: Trial) -> bool:
     among = slopes[moved].min() - tolerance <= found.claimed <= slopes[moved].max() + tolerance
     noise = ladder.SAFETY * float(ladder.estimate(found.samples).noise) / step
     error = np.abs(np.diff(slopes[:count], 2)).sum() / count
-    return among and abs(slopes[:count].mean() - line.central(step)) <= noise + error + tolerance
+    miss = abs(slopes[:count].mean() - line.central(step))
+    return bool(among and miss <= noise + error + tolerance)
 
 
 def _roughness_of_rival(found: Trial, tolerance: float) -> float:

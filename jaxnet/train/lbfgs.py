@@ -20,8 +20,9 @@ CONVERGED, MAX_ITER, STALLED, NON_FINITE = range(len(REASONS))
 PATIENCE = 20
 """The search ends after this many iterations that lower neither the value nor the gradient."""
 
-ROUNDING_STEPS = 16
-"""A gradient is rounding noise if moving the parameters by so many floats changes it as much."""
+ROUNDING_STEPS = 256
+"""A gradient is lost in rounding if moving the parameters by so many floats changes it as much.
+A line search compares rounded values, so it can end a hundred floats from the minimum."""
 
 DIRECTIONS = optax.scale_by_lbfgs()
 

@@ -13,7 +13,7 @@ from jaxnet.train.devices import is_key, on_host
 from jaxnet.train.disk import write_atomically
 from jaxnet.train.file_format import Contents, decode, encode
 from jaxnet.train.run import CheckpointError
-from jaxnet.trees import Tree, is_array
+from jaxnet.trees import Tree, is_array, refill
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ def unflatten(contents: Contents, like: T, source: object) -> T:
         _restore(contents.arrays[name], contents.keys.get(name), leaf, f"{name} in {source}")
         for name, leaf in wanted.items()
     ]
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)  # type: ignore[no-any-return]
+    return refill(like, leaves)  # type: ignore[no-any-return]
 
 
 def _named(tree: Tree) -> dict[str, Any]:

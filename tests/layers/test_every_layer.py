@@ -24,7 +24,8 @@ SWEEP = [pytest.param(k, seed, marks=pytest.mark.slow) for k in DRAW for seed in
 
 def test_every_exported_layer_is_drawn():
     drawn = {type(draw(np.random.default_rng(0))[0]).__name__ for draw in DRAW.values()}
-    assert drawn == set(jn.layers.__all__)
+    homes = {name: getattr(getattr(jn, name), "__module__", "") for name in jn.__all__}
+    assert drawn == {name for name, home in homes.items() if home.startswith("jaxnet.layers.")}
 
 
 @pytest.mark.parametrize(("kind", "seed"), SEEDED + SWEEP)

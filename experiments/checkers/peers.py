@@ -1,0 +1,64 @@
+"""Each checker as a function `(f, args) -> verdict`, at its default settings."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax.test_util import check_grads
+
+import jaxnet as jn
+from experiments.checkers.rules import opaque
+
+Checker = Callable[[Any, tuple[Any, ...]], str]
+
+
+def by_jaxnet(f: Any, args: tuple[Any, ...]) -> str:
+    return jn.check_vjp(f, *args, raises=False).verdict
+
+
+def by_jaxnet_opaque(f: Any, args: tuple[Any, ...]) -> str:
+    """With finite differences alone, in one dtype, as the other checkers have to work."""
+    return by_jaxnet(opaque(f, args), args)
+
+
+def by_jax(f: Any, args: tuple[Any, ...]) -> str:
+    try:
+        check_grads(jax.jit(f), args, order=1, modes=["rev"])
+    except AssertionError:
+        return "wrong"
+    return "ok"
+
+
+def by_torch(f: Any, args: tuple[Any, ...]) -> str:
+    """`gradcheck` on the very same function and rule, wrapped as an `autograd.Function`."""
+    value, pull = jax.jit(f), jax.jit(lambda g, *args: jax.vjp(f, *args)[1](g))
+
+    def forward(context: Any, *tensors: Any) -> Any:
+        context.args = [jnp.array(tensor.detach().numpy()) for tensor in tensors]
+        return _tensor(value(*context.args))
+
+    def backward(context: Any, g: Any) -> Any:
+        return tuple(map(_tensor, pull(jnp.array(g.numpy()), *context.args)))
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    wrapped: Any = type("Rule", (torch.autograd.Function,), methods)
+    tensors = [_tensor(arg).requires_grad_() for arg in args]
+    # By default it builds the whole Jacobian, which for the largest inputs would take gigabytes.
+    fast = sum(arg.size for arg in args) > 5000
+    passed = torch.autograd.gradcheck(wrapped.apply, tensors, raise_exception=False, fast_mode=fast)
+    return "ok" if passed else "wrong"
+
+
+CHECKERS: dict[str, Checker] = {
+    "jaxnet": by_jaxnet,
+    "jaxnet, behind a callback": by_jaxnet_opaque,
+    "jax.test_util.check_grads": by_jax,
+    "torch.autograd.gradcheck": by_torch,
+}
+
+
+def _tensor(array: Any) -> Any:
+    return torch.from_numpy(np.array(array))

@@ -1,0 +1,45 @@
+"""The benchmark's rules, seen directly and behind a callback."""
+
+import jax
+import pytest
+
+import jaxnet as jn
+from experiments.checkers.rules import PAIRS, opaque
+
+QUICK = {
+    ("maximum_pays_both", "float32", False),
+    ("length_too_steep_at_origin", "float32", False),
+    ("softplus_tail_cancels", "float32", False),
+    ("bisection_with_implicit_rule", "float64", False),
+    ("median_pays_every_tie", "float32", True),
+    ("arccos_near_one", "float32", True),
+    ("tiles_skip_last_columns", "float64", True),
+}
+
+
+@pytest.mark.parametrize(
+    ("pair", "dtype", "hidden"),
+    [
+        pytest.param(
+            pair,
+            dtype,
+            hidden,
+            id=f"{pair.name}-{dtype}-{'opaque' if hidden else 'plain'}",
+            marks=() if (pair.name, dtype, hidden) in QUICK else pytest.mark.slow,
+        )
+        for pair in PAIRS
+        for dtype in ("float32", "float64")
+        for hidden in (False, True)
+    ],
+)
+def test_tells_the_wrong_rule_from_the_right_one(pair, dtype, hidden):
+    def report(bug):
+        f, args = pair.build(bug, dtype)
+        return jn.check_vjp(opaque(f, args) if hidden else f, *args, raises=False)
+
+    with jax.enable_x64(dtype == "float64"):
+        wrong, right = report(True), report(False)
+    assert tuple(row.path[0].idx for row in wrong.rows if row.verdict == "wrong") == pair.faulty
+    # Rounding can hide a slope from finite differences, if float32 is all that they have.
+    blind = hidden and dtype == "float32"
+    assert right.verdict in (("ok", "inconclusive") if blind else ("ok",)), right
