@@ -9,7 +9,13 @@ from jaxnet.check.numerical import NumericalEstimate, numerical_estimate, numeri
 from jaxnet.check.report import GradientError, Report, Row
 from jaxnet.core import Layer, LayerError, Mode
 from jaxnet.initializers import symmetric_uniform
-from jaxnet.layers import *  # noqa: F403
+from jaxnet.layers.activations import Gelu, LeakyRelu, Relu, Sigmoid, Softmax, Tanh
+from jaxnet.layers.conv import Conv
+from jaxnet.layers.dense import Dense, Flatten
+from jaxnet.layers.dropout import Dropout
+from jaxnet.layers.norm import BatchNorm, LayerNorm
+from jaxnet.layers.pooling import MaxPool, MeanPool, PyramidPool
+from jaxnet.layers.residual import Residual
 from jaxnet.losses import (
     BinaryCrossEntropy,
     CrossEntropy,
@@ -21,4 +27,73 @@ from jaxnet.losses import (
 from jaxnet.network import Chain, chain
 from jaxnet.objective import Objective
 from jaxnet.trace import LayerTrace
-from jaxnet.train import *  # noqa: F403
+from jaxnet.train.descent import Descent
+from jaxnet.train.evaluate import evaluate, predict
+from jaxnet.train.fit import fit
+from jaxnet.train.minimize import Minimum, cost_function, minimize
+from jaxnet.train.objectives import Stateful
+from jaxnet.train.run import CheckpointError, DivergenceError, History, Interrupted, Run, SaveError
+from jaxnet.train.storage import load, save
+
+__all__ = [
+    "BatchNorm",
+    "BinaryCrossEntropy",
+    "Chain",
+    "CheckpointError",
+    "Conv",
+    "CrossEntropy",
+    "Dense",
+    "Descent",
+    "DivergenceError",
+    "Dropout",
+    "Flatten",
+    "Gelu",
+    "GradientError",
+    "History",
+    "Interrupted",
+    "Layer",
+    "LayerError",
+    "LayerNorm",
+    "LayerTrace",
+    "LeakyRelu",
+    "Loss",
+    "MaxPool",
+    "MeanPool",
+    "MeanSquaredError",
+    "Minimum",
+    "Mode",
+    "NumericalEstimate",
+    "Objective",
+    "PyramidPool",
+    "Relu",
+    "Report",
+    "Residual",
+    "Row",
+    "Run",
+    "SaveError",
+    "Sigmoid",
+    "SigmoidCrossEntropy",
+    "Softmax",
+    "SoftmaxCrossEntropy",
+    "Stateful",
+    "Tanh",
+    "audit",
+    "chain",
+    "check_grad",
+    "check_jvp",
+    "check_layer",
+    "check_objective",
+    "check_vjp",
+    "cost_function",
+    "custom_vjp",
+    "evaluate",
+    "fit",
+    "load",
+    "minimize",
+    "numerical_estimate",
+    "numerical_grad",
+    "octave",
+    "predict",
+    "save",
+    "symmetric_uniform",
+]

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet.core import Layer, Params
-from jaxnet.layers import Dense
+from jaxnet.layers.dense import Dense
 from jaxnet.network import Chain, leaf_layers, require_layer
 from jaxnet.trees import is_array
 

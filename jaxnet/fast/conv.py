@@ -21,7 +21,7 @@ from jaxnet.fast.pooling import first_max
 from jaxnet.slides import Slide, Sliding
 from jaxnet.trees import widen
 
-WINOGRAD_CHANNELS = 12
+WINOGRAD_CHANNELS = 24
 """From this many channels in and out, Winograd's cheaper products repay its additions."""
 
 THIN = 32
