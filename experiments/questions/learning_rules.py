@@ -73,11 +73,10 @@ def train(net: jn.Layer, reference: jn.Layer, data: Any, test: Any) -> Any:
     return jax.tree.map(lambda array: array[0], found)
 
 
-def saliency(net: jn.Layer, params: Any, x: Array, labels: Array) -> Array:
+def saliency(net: jn.Layer, params: Any, x: Any, labels: Any) -> Any:
     """What the backward rules make of the right class's logit, at the input."""
     _, saved = net.forward(params, x, jn.Mode())
-    dx: Array = net.backward(params, saved, jax.nn.one_hot(labels, 10))[1]
-    return dx
+    return net.backward(params, saved, jax.nn.one_hot(labels, 10))[1]
 
 
 def main() -> None:
