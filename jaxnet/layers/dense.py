@@ -53,7 +53,7 @@ class Dense(FloatLayer):
         dparams = {"w": jnp.tensordot(x, dy, (examples, examples))}
         if self.bias:
             dparams["b"] = dy.sum(examples)
-        return dparams, dy @ params["w"].T
+        return dparams, jnp.inner(dy, params["w"])
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Gradient descent: one step, and one epoch of steps."""
 
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax.tree_util import keystr
 
 from jaxnet.autodiff import value_function
 from jaxnet.core import Mode, Params, child_key
+from jaxnet.fast.gram import gram_blocks
 from jaxnet.objective import Batch, Objective
 from jaxnet.train.devices import is_key, split_rows
 from jaxnet.train.objectives import AnyObjective, backpropagate, check_data, require_objective
@@ -125,21 +127,50 @@ def take_epoch(descent: Descent, run: Run, data: Batch) -> tuple[Run, Array]:
     count = count_examples("data", data)
     size = min(descent.batch_size or count, count)
 
-    def step(run: Run, rows: Array) -> tuple[Run, Array]:
-        batch = jax.tree.map(lambda a: a.at[rows].get(mode="promise_in_bounds"), data)
-        return take_step(descent, run, batch)
-
     if size == count:  # order makes no difference, so spare the copy
         run, loss = take_step(descent, run, data)
     else:
         order = shuffled(jax.random.fold_in(child_key(run.key, "shuffle"), run.epoch), count)
         whole = count - count % size
-        run, losses = lax.scan(step, run, order[:whole].reshape(-1, size))
+        run, losses = _take_steps(descent, run, data, order[:whole].reshape(-1, size))
         loss = losses.mean() * (whole / count)
         if whole < count:
-            run, last = step(run, order[whole:])
+            run, last = take_step(descent, run, _gather(data, order[whole:]))
             loss += last * (1 - whole / count)
     return replace(run, epoch=run.epoch + 1), loss
+
+
+def _take_steps(descent: Descent, run: Run, data: Batch, order: Array) -> tuple[Run, Array]:
+    """One step for each row of `order`, and each step's loss."""
+
+    def plain(run: Run, order: Array) -> tuple[Run, Array]:
+        return lax.scan(lambda run, rows: take_step(descent, run, _gather(data, rows)), run, order)
+
+    blocks = gram_blocks(
+        descent.objective, descent.optimizer, run.params, run.opt_state, data, order.shape[1]
+    )
+    if blocks is None:
+        return plain(run, order)
+
+    def block(run: Run, rows: Array) -> tuple[Run, Array]:
+        x, target = _gather(data, rows)
+        params, inputs, close = blocks.open(run.params, x)
+        step = partial(take_step, replace(descent, objective=blocks.objective))
+        run, losses = lax.scan(step, replace(run, params=params), (inputs, target))
+        return replace(run, params=close(run.params)), losses
+
+    def in_blocks() -> tuple[Run, Array]:
+        whole = len(order) - len(order) % blocks.steps
+        new, losses = lax.scan(block, run, order[:whole].reshape(-1, blocks.steps, order.shape[1]))
+        new, rest = plain(new, order[whole:])
+        return new, jnp.append(losses, rest)
+
+    jax.eval_shape(plain, run, order)  # the plain rules have the error messages
+    return lax.platform_dependent(cpu=in_blocks, default=partial(plain, run, order))  # type: ignore[no-any-return]
+
+
+def _gather(data: Batch, rows: Array) -> Batch:
+    return jax.tree.map(lambda a: a.at[rows].get(mode="promise_in_bounds"), data)
 
 
 _compiled_step = jax.jit(take_step, static_argnums=0)
