@@ -1,0 +1,1 @@
+"""Training and checking raced against their peers: `make bench`."""

@@ -1,0 +1,55 @@
+"""What training costs apart from its steady pace: memory, more data and compilation."""
+
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxnet as jn
+from experiments.speed import with_jax
+from experiments.speed.race import race
+from experiments.speed.workloads import Workload
+
+
+def temporaries(work: Workload) -> tuple[int, int]:
+    """The bytes that one step needs beside its arguments and results: by hand, and `jax.grad`'s."""
+    descent, run = with_jax.set_up(work)
+    batch = replace(work, examples=work.batch).data()
+    automatic = jax.grad(partial(with_jax.plain_loss, work))
+    assert isinstance(descent.objective, jn.Objective)
+    return (
+        _temporaries(descent.objective.grad, run.params, batch),
+        _temporaries(automatic, work.weights(), *batch),
+    )
+
+
+def data_copies(work: Workload) -> float:
+    """What a compiled epoch holds, in copies of its data."""
+    (descent, run), data = with_jax.set_up(work), work.data()
+    return 1 + _temporaries(descent.epoch, run, data) / sum(array.nbytes for array in data)
+
+
+def slowdown(work: Workload, rounds: int) -> np.ndarray:
+    """The time per example with ten times the data, over that with the data, in each round."""
+    examples = 10 * work.examples
+    batch = examples if work.batch == work.examples else work.batch
+    larger = replace(work, examples=examples, batch=batch)
+    speeds = race({"small": with_jax.jaxnet(work), "large": with_jax.jaxnet(larger)}, rounds)
+    return np.asarray(speeds["small"] / speeds["large"])
+
+
+def first_epoch(work: Workload) -> float:
+    """Seconds from nothing compiled to the end of an epoch of 60,000 examples in NumPy arrays."""
+    data = replace(work, examples=60_000).data()
+    jax.clear_caches()
+    began = time.perf_counter()
+    jn.fit(*with_jax.set_up(work), data, epochs=1, progress=False)
+    return time.perf_counter() - began
+
+
+def _temporaries(f: Any, *args: Any) -> int:
+    analysis: Any = jax.jit(f).lower(*args).compile().memory_analysis()
+    return int(analysis.temp_size_in_bytes)
