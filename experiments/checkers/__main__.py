@@ -18,14 +18,13 @@ def main() -> None:
     seed = parser.parse_args().seed
     warnings.filterwarnings("ignore", "Input #.* is not a double precision")  # gradcheck's
     for dtype in ("float32", "float64"):
+        jax.config.update("jax_enable_x64", dtype == "float64")
         rows = []
         for name, checker in CHECKERS.items():
             began = time.perf_counter()
-            with jax.enable_x64(dtype == "float64"):
-                wrong, right = (
-                    [checker(*pair.build(bug, dtype, seed)) for pair in PAIRS]
-                    for bug in (True, False)
-                )
+            wrong, right = (
+                [checker(*pair.build(bug, dtype, seed)) for pair in PAIRS] for bug in (True, False)
+            )
             both = sum(pair == ("wrong", "ok") for pair in zip(wrong, right, strict=True))
             counts = wrong.count("wrong"), right.count("wrong"), right.count("inconclusive"), both
             rows.append([name, *counts, round(time.perf_counter() - began)])

@@ -6,6 +6,7 @@ nothing by rejecting everything.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -37,21 +38,18 @@ class Pair:
 
 
 def opaque(f: Any, args: tuple[Array, ...]) -> Any:
-    """`f` and its rule behind callbacks, which allow no autodiff, no `vmap` and one dtype."""
+    """`f` and its rule behind callbacks, which allow no autodiff, no `vmap` and one dtype.
+
+    A callback may run in another thread, so float64 must be on for the whole process.
+    """
 
     def hidden(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
-        compiled, x64 = jax.jit(function), jnp.result_type(float) == "float64"
-
-        def on_host(*arrays: Any) -> Any:
-            with jax.enable_x64(x64):  # the callback may run in another thread
-                return compiled(*arrays)
-
         result = jax.eval_shape(function, *example)
-        return lambda *arrays: jax.pure_callback(on_host, result, *arrays)
+        return partial(jax.pure_callback, jax.jit(function), result)
 
     forward = hidden(f, *args)
     backward = hidden(lambda args, g: jax.vjp(f, *args)[1](g), args, jax.eval_shape(f, *args))
-    wrapped = jax.custom_vjp(forward)
+    wrapped = jax.custom_vjp(lambda *args: forward(*args))
     wrapped.defvjp(lambda *args: (forward(*args), args), backward)
     return wrapped
 

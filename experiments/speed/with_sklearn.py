@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 from sklearn.neural_network import MLPClassifier
 
 from experiments.speed.race import Contender

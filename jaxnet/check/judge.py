@@ -121,7 +121,7 @@ class Judge:
             # the two differ by no more than the rounding of the output.
             smooth = not trial.kink and not self.around.jumps[entry]
             seen = miss if smooth else claim.tolerance[entry]
-            if smooth and miss > 8 * trial.samples.rounding / trial.samples.steps[-1]:
+            if smooth and miss > trial.faintest:
                 verdict = "wrong"
         if (verdict == "wrong" or seen == miss) and self._saturated(entry, claim, trial):
             verdict, seen = "ok", claim.tolerance[entry]

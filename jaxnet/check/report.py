@@ -102,7 +102,7 @@ class Report:
 
     def _notes(self) -> list[str]:
         noted = (row for row in self.rows if row.hint)
-        return [_plain(f"{row.rule} {row.leaf}".strip() + f": {row.hint}.") for row in noted]
+        return [_plain(f"{row.rule} {row.leaf}".strip() + f": {row.hint}") for row in noted]
 
 
 class GradientError(AssertionError):

@@ -49,6 +49,14 @@ class Trial:
         return bool(moving and ladder.estimate(samples).noise > samples.eps**0.5 * size)
 
     @property
+    def faintest(self) -> float:
+        """The slope that moves the output by a few roundings before the function bends away."""
+        samples = self.samples
+        room = abs(self.slope) + abs(self.claimed) + 8 * samples.rounding / samples.steps
+        bent = (np.abs(samples.quotients - self.slope) > room).any(0)
+        return float(8 * samples.rounding / samples.steps[bent.argmax() if bent.any() else -1])
+
+    @property
     def steepest(self) -> float:
         """The steepest slope within reach, beside which a saturated one is negligible."""
         samples = self.samples

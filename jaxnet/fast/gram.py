@@ -113,8 +113,12 @@ class _Symbol:
 
     dtype: Any
 
+    __array_ufunc__ = None  # or NumPy would multiply it entry by entry
+
     def __rmul__(self, factor: Any) -> "_Symbol":
-        return NotImplemented if jnp.ndim(factor) else self
+        if not jnp.isscalar(factor):
+            raise TypeError("the factor is not one number")
+        return self
 
     __mul__ = __rmul__
 

@@ -37,8 +37,11 @@ def test_tells_the_wrong_rule_from_the_right_one(pair, dtype, hidden):
         f, args = pair.build(bug, dtype)
         return jn.check_vjp(opaque(f, args) if hidden else f, *args, raises=False)
 
-    with jax.enable_x64(dtype == "float64"):
+    jax.config.update("jax_enable_x64", dtype == "float64")
+    try:
         wrong, right = report(True), report(False)
+    finally:
+        jax.config.update("jax_enable_x64", False)
     assert tuple(row.path[0].idx for row in wrong.rows if row.verdict == "wrong") == pair.faulty
     # Rounding can hide a slope from finite differences, if float32 is all that they have.
     blind = hidden and dtype == "float32"
