@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from jaxnet.check.claims import Claim, measure_gradients, slack
-from jaxnet.check.differences import Direction, Line, axis
+from jaxnet.check.differences import Direction, Line, axis, length
 from jaxnet.check.kinks import Neighbourhood
 from jaxnet.check.layout import Leaf, Vector
 from jaxnet.check.probes import narrow, probes
@@ -253,7 +253,10 @@ class Judge:
         sizes, resolution = np.abs(claim.values[span]), float(seen.max())
         gaps = np.nan_to_num(np.abs(self.gradients.own.values - self.autodiff)[span])
         entry = span.start + int((gaps if gaps.any() else sizes).argmax())
-        zero = sizes.max() <= claim.noise[span].max()
+        # Rounding can leave a trace of a zero gradient, but not one that would swing the output.
+        height = max(length(self.own.rounding) / self.own.machine.eps, 1)
+        faint = (sizes * self.own.sizes[span]).max() <= COARSEST * height
+        zero = faint and sizes.max() <= claim.noise[span].max()
         if not zero and resolution > COARSEST * sizes.max():
             finding = self.examine(span.start + int(seen.argmax()), claim)
             finding = replace(finding, verdict="inconclusive", reason=_TOO_NOISY)

@@ -91,8 +91,10 @@ def try_claim(
         return Trial("ok", claimed, found.slope, found.bound, miss, samples, found.step)
     if around and around.blends(direction, found.slope, found.bound):
         return Trial("ok", claimed, found.slope, found.bound, miss, samples, found.step)
-    if _hidden_in_still_outputs(line, claim, found) or _right_on_average(line, claim, found):
+    if _hidden_in_still_outputs(line, claim, found):
         return trial("ok", samples, bound=miss)
+    if (verdict := _on_average(line, claim, found)) != "wrong":
+        return trial(verdict, samples, bound=miss)
     roughness = _roughness_of_rival(found, tolerance)
     if roughness <= site.machine.eps**0.5:  # that is rounding inside the function
         return trial("ok", samples, bound=miss)
@@ -120,11 +122,12 @@ def _hidden_in_still_outputs(line: Line, claim: Claim, found: Trial) -> bool:
     return not found.excludes(line.direction.dot(visible))
 
 
-def _right_on_average(line: Line, claim: Claim, found: Trial) -> bool:
+def _on_average(line: Line, claim: Claim, found: Trial) -> Verdict:
     """Whether the rule itself changes within the step, in just the way that was measured.
 
     A difference quotient is the mean of the derivative over the step. If the rule has that
-    mean, then a kink or a wiggle lies too close to resolve, and the fault is the quotient's.
+    mean, then a kink lies too close to resolve, and the fault is the quotient's. A ripple that is
+    faster than the samples has any mean, and proves nothing.
     """
     count, step = 32, found.step
     inner = step / count * np.array([-1 / 8, 1 / 8, -1 / 512, 1 / 512])
@@ -135,13 +138,17 @@ def _right_on_average(line: Line, claim: Claim, found: Trial) -> bool:
         x = rounded(line.point(t))
         slopes[i], moved[i] = line.direction.dot(claim.at(x)), (x != claim.site.x).any()
     if not moved.any():
-        return False
+        return "wrong"
     tolerance = claim.tolerance_along(line.direction)
-    among = slopes[moved].min() - tolerance <= found.claimed <= slopes[moved].max() + tolerance
+    bends = np.abs(np.diff(slopes[:count], 2))
+    room = tolerance + np.median(bends)  # a few samples miss the peaks of a fast ripple
+    among = slopes[moved].min() - room <= found.claimed <= slopes[moved].max() + room
     noise = ladder.SAFETY * float(ladder.estimate(found.samples).noise) / step
-    error = np.abs(np.diff(slopes[:count], 2)).sum() / count
+    error = bends.sum() / count
     miss = abs(slopes[:count].mean() - line.central(step))
-    return bool(among and miss <= noise + error + tolerance)
+    if not (among and miss <= noise + error + tolerance):
+        return "wrong"
+    return "inconclusive" if np.median(bends) > tolerance + np.ptp(slopes) / 10 else "ok"
 
 
 def _roughness_of_rival(found: Trial, tolerance: float) -> float:

@@ -237,3 +237,11 @@ def test_a_redefined_rule_is_checked_afresh():
 def test_misuse_names_its_cause(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_ripple_finer_than_the_floats_is_inconclusive():
+    x = np.float32([1, 2.0**26])  # the next float is 8 away, more than a whole period
+    report = jn.check_grad(lambda x: np.sin(x).sum(), np.cos, x, raises=False)
+    assert report.verdict == "ok"  # NumPy takes float64 too
+    report = jn.check_grad(lambda x: np.sin(np.float32(x)).sum(), np.cos, x, raises=False)
+    assert report.verdict == "inconclusive"
