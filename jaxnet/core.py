@@ -116,6 +116,11 @@ class FloatLayer(Layer):
                 "convert and scale it first, for instance images with x / 255",
             )
 
+    def check_params(self, params: Params, x: Tree) -> None:
+        if is_builtin(self) and type(self).init is Layer.init and jax.tree.leaves(params):
+            raise LayerError(self, f"{mismatch('params', params, {})}: it has no parameters")
+        super().check_params(params, x)
+
 
 class LayerError(ValueError):
     """A layer met a setting, an input or parameters that do not suit it."""

@@ -59,7 +59,7 @@ class Chain(Layer):
             x, kept = saved[name]
             with inside(name):
                 dparams[name], dy = run_backward(layer, params.get(name, {}), x, kept, dy)
-        return {name: dparams[name] for name in params}, dy
+        return {name: dparams.get(name, params[name]) for name in params}, dy
 
     def init_state(self, params: Params) -> Tree:
         self.check_params(params, None)
@@ -79,7 +79,7 @@ class Chain(Layer):
             raise LayerError(
                 self, f"params is a {type(params).__name__}, expected a dict with keys from {names}"
             )
-        if strangers := [name for name in params if name not in names]:
+        if strangers := [name for name in without_empty(params) if name not in names]:
             raise LayerError(self, f"params has {strangers}, but the layers are {names}")
 
     def gives_probabilities(self, given: bool) -> bool:
@@ -153,7 +153,7 @@ def require_layer(name: str, layer: object) -> None:
         raise TypeError(f"{name} is {layer!r}, expected a jaxnet.Layer instance such as Relu()")
 
 
-def without_empty(trees: dict[str, Tree]) -> dict[str, Tree]:
+def without_empty(trees: Mapping[str, Tree]) -> dict[str, Tree]:
     """The entries that hold at least one array."""
     return {name: tree for name, tree in trees.items() if jax.tree.leaves(tree)}
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.core import Layer, Mode, Params, run_backward, run_forward
+from jaxnet.core import Layer, Mode, Params, is_builtin, run_backward, run_forward
 from jaxnet.fast.choose import fastest
 from jaxnet.losses import Loss
 from jaxnet.network import require_layer
@@ -42,7 +42,8 @@ class Objective:
         if self.loss.takes_logits and self.net.gives_probabilities(False):
             raise ValueError(
                 f"{type(self.loss).__name__} expects logits, but the network ends in Softmax or "
-                "Sigmoid: drop that layer, or use CrossEntropy or BinaryCrossEntropy"
+                "Sigmoid: drop that layer, or use CrossEntropy after Softmax and "
+                "BinaryCrossEntropy after Sigmoid"
             )
 
     def __call__(self, params: Params, batch: Batch, mode: Mode = Mode()) -> Array:
@@ -79,7 +80,7 @@ class Objective:
             return (value, net.next_state(mode.state, saved) if learning else mode.state), grads
 
         (value, state), grads = fastest(both_ways, self.net, self.loss, params, unpack(batch), mode)
-        if self.l2:
+        if self.l2 or not is_builtin(self):  # a subclass may have a penalty of its own
             grads = jax.tree.map(jnp.add, grads, self.penalty_grad(params))
         return (value + self.penalty(params), state), grads
 
@@ -114,17 +115,17 @@ class Objective:
 
 def unpack(batch: Batch) -> tuple[Tree, Tree]:
     """Inputs and targets, of the same length and free of NaN."""
-    require_pair(batch)
+    require_pair("batch", batch)
     count_examples("batch", batch)
     require_finite("batch", batch)
     return batch[0], batch[1]
 
 
-def require_pair(batch: Batch) -> None:
+def require_pair(name: str, batch: Batch) -> None:
     """Refuse anything but `(x, target)`."""
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         size = f" of length {len(batch)}" if isinstance(batch, tuple | list) else ""
-        raise TypeError(f"got a {type(batch).__name__}{size}, expected the pair (x, target)")
+        raise TypeError(f"{name} is a {type(batch).__name__}{size}, expected the pair (x, target)")
 
 
 def run_loss(loss: Loss, y: Tree, target: Tree) -> tuple[Array, Any]:

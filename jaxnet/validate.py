@@ -77,6 +77,8 @@ def count_examples(name: str, data: Tree) -> int:
                 f"{where} is a scalar, expected one row per example; "
                 "give a single example a batch axis with [None]"
             )
+        if isinstance(leaf, np.ndarray):
+            _require_fit_for_jax(where, leaf)
         lengths[where] = leaf.shape[0]
     if len(set(lengths.values())) > 1:
         listing = ", ".join(f"{where} has {length}" for where, length in lengths.items())
@@ -84,6 +86,23 @@ def count_examples(name: str, data: Tree) -> int:
     if not any(lengths.values()):
         raise ValueError(f"{name} has no examples, expected at least one")
     return int(next(iter(lengths.values())))
+
+
+def _require_fit_for_jax(name: str, array: np.ndarray) -> None:
+    """JAX takes only numbers, and unless float64 is enabled it wraps large integers around."""
+    if array.dtype.kind in "OSUMm" or not array.dtype.isnative:
+        raise TypeError(
+            f"{name} has dtype {array.dtype}, expected real numbers in native byte order; convert "
+            "it with astype, or class names to labels with np.unique(names, return_inverse=True)"
+        )
+    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+    if array.dtype.kind in "iu" and narrow != array.dtype:
+        for value in (array.min(initial=0), array.max(initial=0)):
+            if value != value.astype(narrow):
+                raise ValueError(
+                    f"{name} holds {value}, expected integers that fit in {narrow}; "
+                    "convert it to floats, or enable float64"
+                )
 
 
 def require_finite(name: str, tree: Tree) -> None:

@@ -53,7 +53,7 @@ def test_an_empty_chain_is_the_identity():
         (lambda: jn.chain(("a/b", jn.Tanh())), "without '/'"),
         (lambda: NET.replace(tanh_0=jn.Relu()), "no layer 'tanh_0'.*block/tanh_0"),
         (lambda: NET.replace(head=np.tanh), "head is"),
-        (lambda: NET({"params": {}}, X), r"params has \['params'\]"),
+        (lambda: NET({"params": {"w": X}}, X), r"params has \['params'\]"),
         (lambda: NET(X, {}), "expected a dict"),
         (lambda: NET({}, X), "layer block/dense_0 .*got nothing"),
         (lambda: NET.init(KEY, X.astype(np.uint8)), "layer block/dense_0 .*uint8"),

@@ -20,7 +20,7 @@ def pytorch(work: Workload, compiled: bool = False) -> Contender:
         torch.backends.cudnn.benchmark = True
     model = _model(work).to(device, memory_format=torch.channels_last)
     kind = torch.optim.SGD if work.optimizer == "sgd" else torch.optim.Adam
-    optimizer = kind(model.parameters(), work.rate, fused=work.optimizer == "adam" or None)
+    optimizer = kind(model.parameters(), work.rate, fused=True)
     x, labels = (torch.from_numpy(array).to(device) for array in work.data())
     x, labels = x.movedim(-1, 1), labels.long()
 
@@ -48,14 +48,14 @@ def _model(work: Workload) -> Any:
     layers, weights = [], work.weights()
     for (w, _), (features, kernel, padding) in zip(weights, work.convs, strict=False):
         conv = nn.Conv2d(w.shape[2], features, kernel, padding=kernel // 2 * (padding == "SAME"))
-        layers += [_filled(conv, w.transpose(3, 2, 0, 1)), nn.ReLU(), nn.MaxPool2d(2)]
+        layers += [_filled(conv, w.transpose(3, 2, 0, 1)), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
     dense = [w for w, _ in weights[len(work.convs) :]]
     if work.convs:  # PyTorch flattens with the channels first
         layers.append(nn.Flatten())
         by_pixel = dense[0].reshape(-1, work.convs[-1][0], dense[0].shape[1])
         dense[0] = by_pixel.swapaxes(0, 1).reshape(math.prod(by_pixel.shape[:2]), -1)
     for w in dense:
-        layers += [_filled(nn.Linear(*w.shape), w.T), nn.ReLU()]
+        layers += [_filled(nn.Linear(*w.shape), w.T), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers[:-1])
 
 

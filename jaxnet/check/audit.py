@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import SequenceKey
 
-from jaxnet.check import jaxprs
+from jaxnet import jaxprs
 from jaxnet.check.engine import check
-from jaxnet.check.jaxprs import Equation, Value
 from jaxnet.check.machine import Subject, settings
 from jaxnet.check.pullbacks import forward_mode, reverse_mode
 from jaxnet.check.report import Report, Row, conclude, excuse, inexact_names
 from jaxnet.check.site import widened
+from jaxnet.jaxprs import Equation, Value
 from jaxnet.trees import Tree, is_array, is_inexact, split
 
 CALLS = 16
@@ -38,7 +38,7 @@ def audit(
     Args:
         f: Any function that JAX can trace, such as a Flax or Equinox loss.
         args: Its arguments.
-        inexact: Names of functions whose rules differ from the true gradient on purpose.
+        inexact: Rules that differ from the true gradient on purpose, by function or full name.
         seed: The seed of the random cotangents and probes.
         raises: Whether to raise unless the verdict is ok.
 
@@ -46,7 +46,9 @@ def audit(
         GradientError: The verdict is wrong or inconclusive.
     """
     __tracebackhide__ = True
-    arrays, frame = split(args, lambda leaf: is_array(leaf) or is_inexact(leaf))
+    # Beside arrays, a Python float is a setting, on which `f` may branch.
+    settings_too = not any(is_array(leaf) and is_inexact(leaf) for leaf in jax.tree.leaves(args))
+    arrays, frame = split(args, lambda leaf: is_array(leaf) or (settings_too and is_inexact(leaf)))
 
     def trace(arrays: list[Any]) -> jaxprs.Jaxpr:
         return jax.make_jaxpr(
@@ -57,23 +59,24 @@ def audit(
         arrays = [jnp.asarray(array) for array in arrays]
         jaxpr = trace(arrays)
         rules = jaxprs.rules_in(jaxpr.eqns)
-        sources = [jaxprs.rule_source(rule) for rule in rules]
-        excused = inexact_names(inexact, [source.partition(" at ")[0] for source in sources])
+        names = [_shortened(jaxprs.rule_source(rule)) for rule in rules]
+        excused = inexact_names(inexact, [alias for name in names for alias in _aliases(name)])
         logs = {id(rule): _Log() for rule in rules}
         given = [Value(array, is_inexact(array)) for array in arrays]
         jaxprs.watch(jaxpr, given, lambda rule, operands: logs[id(rule)].add(operands))
 
-    found: dict[str, list[Row]] = {source: [] for source in sources}
-    for rule, twin, source in zip(rules, _twins(rules, trace, arrays), sources, strict=True):
-        if log := logs.pop(id(rule), None):  # a jitted function's equations recur
-            found[source] += _check_rule(_shortened(source), rule, twin, log, seed)
+    found: dict[str, list[Row]] = {}
+    for rule, twin, name in zip(rules, _twins(rules, trace, arrays), names, strict=True):
+        log = logs.pop(id(rule), None)  # a jitted function's equations recur
+        if log and jaxprs.rule_operands(rule):  # without floats, it has no gradient to get wrong
+            found.setdefault(name, []).extend(_check_rule(name, rule, twin, log, seed))
 
     rows: list[Row] = []
-    for source, candidates in found.items():
-        worst = _worst_by_leaf(candidates) or [
-            Row("inconclusive", _shortened(source), hint=_UNREACHED)
-        ]
-        rows += map(excuse, worst) if source.partition(" at ")[0] in excused else worst
+    for name, candidates in found.items():
+        worst = _worst_by_leaf(candidates) or [Row("inconclusive", name, hint=_UNREACHED)]
+        rows += map(excuse, worst) if excused.intersection(_aliases(name)) else worst
+    if jaxprs.differentiates(jaxpr):
+        rows.append(Row("inconclusive", "audit", hint=_USED_UP))
     return conclude(rows or [Row("inconclusive", "audit", hint=_NO_RULES)], raises)
 
 
@@ -149,20 +152,22 @@ def _check_rule(
         kinds = enumerate(jaxprs.operand_types(equation))
         return jaxprs.apply(equation, [_cast(operands[i], kind) for i, kind in kinds])
 
-    subjects = [Subject(function, mode(function)) for mode in (reverse_mode, forward_mode)]
+    subjects = [reverse_mode(function), forward_mode(function)]
     rows = []
     for call in log.calls():
         arrays = dict(enumerate(map(_cast, (v.array for v in call), jaxprs.operand_types(rule))))
         floats = {i: arrays.pop(i) for i in names}
+        reached = any(value.live for value in call)
         for row in _attempt(name, subjects, floats, arrays, seed):
-            if not row.path:
-                rows.append(row)
-                continue
-            position = row.path[0].key
-            # Zeros are the way to say that a constant, such as a mask, has no gradient.
-            if row.scale != 0 or call[position].live or not any(v.live for v in call):
-                path = (SequenceKey(position - min(names)),)
-                rows.append(replace(row, path=path, leaf=names[position]))
+            if row.path:
+                position = row.path[0].key
+                row = replace(row, path=(SequenceKey(position - min(names)),), leaf=names[position])
+                # Zeros are the way to say that a constant, such as a mask, has no gradient.
+                if row.verdict != "ok" and row.scale == 0 and reached and not call[position].live:
+                    row = replace(row, verdict="inexact", hint=_CONSTANT)
+            elif row.hint.startswith(_REFUSED) and not reached:  # and no gradient asks it to
+                row = replace(row, verdict="inexact")
+            rows.append(row)
     if (checked := len(log.calls())) < log.count:
         note = f"checked on {checked} of {log.count} calls"
         rows = [replace(row, hint=note) if row.verdict == "ok" else row for row in rows]
@@ -177,13 +182,13 @@ def _attempt(name: str, subjects: list[Subject], floats: Tree, fixed: Tree, seed
             return check(name, subject, floats, fixed, seed)
         except Exception as error:  # one rule that cannot run must not hide the others
             errors.append(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
-    return [Row("inconclusive", name, hint=f"the rule could not be run ({errors[0]})")]
+    return [Row("inconclusive", name, hint=f"{_REFUSED} ({errors[0]})")]
 
 
 def _worst_by_leaf(rows: list[Row]) -> list[Row]:
     def badness(row: Row) -> tuple[int, float]:
         blur = row.resolution / row.scale if row.scale > 0 else 0
-        return ["ok", "inconclusive", "wrong"].index(row.verdict), blur
+        return ["ok", "inexact", "inconclusive", "wrong"].index(row.verdict), blur
 
     paths = dict.fromkeys(row.path for row in rows)
     return [max((row for row in rows if row.path == path), key=badness) for path in paths]
@@ -199,6 +204,20 @@ def _shortened(source: str) -> str:
     return name + at + os.sep.join(place.split(os.sep)[-2:])
 
 
+def _aliases(name: str) -> tuple[str, str]:
+    """What `inexact` may call a rule."""
+    return name.partition(" at ")[0], name
+
+
+_REFUSED = "the rule could not be run"
+_CONSTANT = (
+    "the rule gives zeros for this operand, which is a constant here. If it is a parameter, pass "
+    "it among the arguments"
+)
+_USED_UP = (
+    "the function takes a derivative itself, and the rules that this uses up cannot be seen. "
+    "Audit the function that it differentiates"
+)
 _UNREACHED = (
     "the rule was not checked: these arguments do not reach it, or it lies inside a construct "
     "that audit cannot enter. Audit other arguments, or call check_vjp on it"

@@ -97,7 +97,9 @@ def measure_gradients(own: Site, sharp: Site, other_cotangent: Vector) -> Gradie
 
         allowed = allowed + site.machine.inputs.spacing(np.zeros_like(values))  # underflow
         settled = (np.abs(values - autodiff) <= allowed).all()
-        noise = np.zeros_like(values) if settled else rounding_noise(site, error, eps)
+        # Untraced code may round to float32 inside, unseen.
+        finest = max(site.machine.eps, rule.eps) if rule.jaxpr else eps
+        noise = np.zeros_like(values) if settled else rounding_noise(site, error, finest)
         return Claim(site, rule, values, noise, allowed + noise, eps)
 
     eps = max(own.machine.eps, rule.eps)

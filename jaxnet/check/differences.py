@@ -1,7 +1,7 @@
 """Finite differences of Φ along one direction."""
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +39,7 @@ class Line:
     def point(self, t: float) -> Vector:
         """x + t·direction, as nearly as the dtypes allow."""
         x = self.site.x.copy()
-        x[self.direction.entries] += t * self.direction.values
+        x[self._places] += t * self.direction.values
         return self.site.machine.inputs.rounded(x)
 
     def change(self, t: float) -> tuple[Vector, float]:
@@ -48,12 +48,14 @@ class Line:
         Outputs are subtracted before they are summed, so those that the step leaves alone add no
         noise. The claimed gradient makes up for the rounding of the step itself.
         """
-        site, (entries, values) = self.site, self.direction
+        site, places = self.site, self._places
         x = self.point(t)
-        y = site.output(x)
-        changes = np.where((y == site.y) | (site.cotangent == 0), 0, y - site.y)
-        missed = t * values - (x[entries].astype(np.float64) - site.x[entries])
-        amends = np.nansum(self.claimed[entries] * missed)
+        changes = site.output(x) - site.y
+        changes[site.unweighted] = 0
+        missed = t * self.direction.values - np.subtract(x[places], site.x[places], dtype=float)
+        amends = np.einsum("i,i", self.claimed[places], missed)
+        if np.isnan(amends):  # an infinite entry cannot move
+            amends = np.nansum(self.claimed[places] * missed)
         return changes, float(np.einsum("i,i", changes, site.cotangent) + amends)
 
     def central(self, t: float) -> float:
@@ -86,6 +88,12 @@ class Line:
         """The outputs that any of these steps changes, to either side."""
         changes = (self.change(t)[0] for t in (*steps, *-steps))
         return np.asarray(reduce(np.logical_or, (np.nan_to_num(c) != 0 for c in changes)))
+
+    @cached_property
+    def _places(self) -> slice | Vector:
+        """The direction's entries, as a slice if they are one, which is several times faster."""
+        entries = self.direction.entries
+        return slice(entries[0], entries[-1] + 1) if (np.diff(entries) == 1).all() else entries
 
     def _unit(self) -> float:
         """The step that changes a usual entry of the direction by its own size."""

@@ -13,7 +13,8 @@ from jaxnet.check.judge import Finding, Judge
 from jaxnet.check.layout import Leaf, Vector
 from jaxnet.check.machine import Subject
 from jaxnet.check.report import Row
-from jaxnet.check.site import Site, own_site, same_output, wide_site
+from jaxnet.check.site import Site, own_site, wide_site
+from jaxnet.check.values import disagreement
 from jaxnet.trees import Tree, is_traced
 
 
@@ -30,7 +31,7 @@ def check(
         if obstacle := _obstacle(own):
             return [Row("inconclusive", name, hint=obstacle)]
         sharp = wide_site(own, args) or own
-        if subject.reference and (row := _against_reference(name, own, sharp)):
+        if row := disagreement(name, own, sharp):
             return [row]
 
         rng = np.random.default_rng(seed)
@@ -41,6 +42,7 @@ def check(
             for i, leaf in enumerate(own.machine.inputs.leaves):
                 if len(leaf.entries) and (i not in rows or rows[i].verdict != "wrong"):
                     finding = judge.leaf(leaf)
+                    # One output alone may barely depend on a leaf, so it can only convict.
                     if i not in rows or finding.verdict == "wrong":
                         rows[i] = _row(name, judge, leaf, finding, batch_size)
         return list(rows.values())
@@ -60,18 +62,6 @@ def _obstacle(own: Site) -> str:
             "choose deterministic kernels"
         )
     return ""
-
-
-def _against_reference(name: str, own: Site, sharp: Site) -> Row | None:
-    """A row, if the reference cannot vouch for the function."""
-    if sharp is own:  # the reference does not run in float64
-        subject = own.machine.subject
-        assert subject.reference is not None
-        args = own.machine.tree(own.machine.inputs.unpack(own.x))
-        sharp = own_site(Subject(subject.reference, subject.pullback), args, own.fixed)
-    if same_output(own, sharp):
-        return None
-    return Row("wrong", name, leaf="output", hint="the function's value differs from reference's")
 
 
 def _cotangents(own: Site, rng: np.random.Generator) -> Iterator[Vector]:

@@ -11,7 +11,7 @@ from jax.tree_util import keystr
 
 from jaxnet.check.engine import check
 from jaxnet.check.layout import combine, partition
-from jaxnet.check.machine import Subject, trace
+from jaxnet.check.machine import Subject, is_narrowed, trace
 from jaxnet.check.pullbacks import Function, forward_mode, gradients_for, reverse_mode
 from jaxnet.check.report import Report, Row, conclude, excuse, inexact_names
 from jaxnet.trees import Tree
@@ -109,11 +109,15 @@ def scalar_function(f: Callable[[Tree], Any], others: Tree) -> Function:
 def as_called(function: Function, floats: Tree) -> Tree:
     """The arguments in the dtypes that the function computes in: JAX's, unless it is NumPy code."""
     arrays = jax.tree.map(jnp.asarray, floats)
-    return arrays if trace(function, arrays, None)[1] is not None else floats
+    if trace(function, arrays, None)[1] is None:
+        return floats
+    # Operators and methods alone, as in (w**2).sum(), suit both.
+    in_numpy = is_narrowed(floats) and not isinstance(function(floats, None), jax.Array)
+    return floats if in_numpy else arrays
 
 
 def _check_transform(
-    mode: Callable[[Function], Any],
+    mode: Callable[..., Subject],
     f: Callable[..., Tree],
     args: tuple[Tree, ...],
     order: int,
@@ -128,23 +132,19 @@ def _check_transform(
     def on_floats(f: Callable[..., Tree]) -> Function:
         return lambda floats, _: f(*combine(floats, others))
 
-    def gradient_of(function: Function, mode: Callable[[Function], Any]) -> Function:
+    def gradient_of(function: Function, mode: Callable[..., Subject]) -> Function:
         def gradient(floats: Tree, _: Tree) -> Tree:
             rng = np.random.default_rng(seed)
             outputs = jax.tree.leaves(partition(function(floats, None))[0])
             weights = [jnp.asarray(rng.integers(4, 12, y.shape) / 8, y.dtype) for y in outputs]
-            return mode(function)(floats, None, weights)
+            return mode(function).pullback(floats, None, weights)
 
         return gradient
 
     function, trusted = on_floats(f), reference and on_floats(reference)
-    rows = check(_name(f), Subject(function, mode(function), trusted), floats, None, seed)
+    rows = check(_name(f), mode(function, trusted), floats, None, seed)
     if order == 2:
-        function, trusted = (
-            gradient_of(function, mode),
-            trusted and gradient_of(trusted, reverse_mode),
-        )
-        subject = Subject(function, mode(function), trusted)
+        subject = mode(gradient_of(function, mode), trusted and gradient_of(trusted, reverse_mode))
         rows += check(f"{_name(f)} (second order)", subject, floats, None, seed)
     return rows
 

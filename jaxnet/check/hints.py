@@ -11,7 +11,6 @@ from functools import cached_property
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxnet.check import jaxprs
 from jaxnet.check.differences import Direction, Line, axis, length
 from jaxnet.check.judge import Finding, Judge
 from jaxnet.check.layout import Leaf, Vector
@@ -72,6 +71,15 @@ class Evidence:
         """Whether the rule gives the very same gradient under another cotangent."""
         return bool(np.array_equal(self.rule(cotangent), self.values))
 
+    def right_for_only(self, part: Vector) -> bool:
+        """Whether the rule heeds only this part of the cotangent, and is right for it."""
+        claim, site = replace(self.claim, site=self.claim.site.weighted(part)), self.judge.sharp
+        return (
+            self.unchanged_by(part)
+            and try_claim(site.weighted(part), claim, axis(self.finding.entry), None).verdict
+            == "ok"
+        )
+
     @property
     def output(self) -> Leaf | None:
         """The function's output, if that is one real array."""
@@ -109,11 +117,13 @@ def _not_finite(e: Evidence) -> str:
 
 
 def _stopped(e: Evidence) -> str:
-    entry, jaxpr = e.finding.entry, e.judge.own.machine.value.jaxpr
+    entry, trial, site = e.finding.entry, e.finding.trial, e.judge.sharp
     agrees = abs(e.claim.values[entry] - e.judge.autodiff[entry]) <= e.claim.tolerance[entry]
     if not agrees or e.judge.own.machine.subject.reference:
         return ""
-    if jaxprs.stops_gradient(jaxpr):
+    unstopped = site.machine.differentiate(stops=False)
+    slope = site.gradient(unstopped)[entry] if unstopped else math.nan
+    if abs(slope - trial.slope) < abs(trial.claimed - trial.slope) / 10:
         return "a stop_gradient on the path hides part of the slope, from autodiff too"
     return "autodiff agrees with the rule, but the function's own values do not"
 
@@ -129,8 +139,8 @@ def _lost_in_rounding(e: Evidence) -> str:
     true = e.true[e.entries == entry][0]
     if abs(formula.values[entry] - true) < abs(e.claim.values[entry] - true) / 1000:
         return (
-            f"the formula is right in float64, but in {e.leaf.dtype} it loses a slope that the "
-            "output still resolves: avoid subtracting nearly equal numbers"
+            f"the formula is right in float64, but in {e.leaf.dtype} it misses a slope that the "
+            "output still resolves: look for a cancellation, an overflow or code for one dtype"
         )
     return ""
 
@@ -150,11 +160,8 @@ def _cotangent_unused(e: Evidence) -> str:
     for output in site.machine.outputs.leaves if e.output is None else ():
         alone = np.zeros_like(site.cotangent)
         alone[output.span] = site.cotangent[output.span]
-        if alone.any() and e.unchanged_by(site.cotangent - alone):
-            rest = e.judge.sharp.weighted(site.cotangent - alone)
-            claim = replace(e.claim, site=site.weighted(rest.cotangent))
-            if try_claim(rest, claim, axis(e.finding.entry), None).verdict == "ok":
-                return f"the cotangent of output{keystr(output.path)} is ignored"
+        if alone.any() and e.right_for_only(site.cotangent - alone):
+            return f"the cotangent of output{keystr(output.path)} is ignored"
     return ""
 
 
@@ -197,7 +204,7 @@ def _first_row_only(e: Evidence) -> str:
     for row, name in ((0, "first"), (-1, "last")):
         alone = np.zeros_like(rows)
         alone[row] = rows[row]
-        if e.unchanged_by(alone.ravel()):
+        if e.right_for_only(alone.ravel()):
             if e.leaf.shape[:1] == e.output.shape[:1] and len(e.leaf.shape) >= len(e.output.shape):
                 return f"the cotangent is ignored, apart from its {name} row"
             return f"a sum over the first axis is missing: only the cotangent's {name} row counts"
@@ -208,7 +215,8 @@ def _transposed(e: Evidence) -> str:
     shape, start = e.leaf.shape, e.leaf.span.start
     if e.leaf.is_complex:
         conjugate = (e.values.reshape(-1, 2) * [1, -1]).ravel()
-        return "the rule gives the complex conjugate" * e.explains(conjugate[e.entries - start])
+        flipped = e.explains(conjugate[e.entries - start])
+        return "the rule gives the complex conjugate" if flipped else ""
     if len(shape) >= 2 and e.off.sum() > 1:
         swapped = e.values.reshape(*shape[:-2], shape[-1], shape[-2]).swapaxes(-1, -2)
         if e.explains(swapped.ravel()[e.entries - start]):
@@ -224,7 +232,7 @@ def _transposed(e: Evidence) -> str:
 
 
 def _diagonal(e: Evidence) -> str:
-    if e.output is None or e.output.shape != e.leaf.shape or len(e.values) < 2:
+    if e.output is None or e.output.shape != e.leaf.shape or e.off.sum() < 2:
         return ""
     for entry in e.entries[e.off][:3]:
         position = entry - e.leaf.span.start
@@ -256,9 +264,13 @@ def _zeros(e: Evidence) -> str:
         wrong = np.unravel_index(e.entries[e.off] - e.leaf.span.start, shape)
         for along, (kept, lost) in enumerate(zip(nonzero, wrong, strict=True)):
             if lost.min() > kept.max():
-                where = "entries" if len(shape) == 1 else f"places along axis {along}"
+                x = e.claim.site.x
+                off, fine = x[e.entries[e.off]], x[e.entries[right]]
+                in_order = off.max() < fine.min() or off.min() > fine.max()
+                where = f"along axis {along}" if len(shape) > 1 else "in flat order"
+                other = ", or a case for inputs in that range" if in_order else ""
                 return (
-                    f"the last block is all zeros ({shape[along] - kept.max() - 1} {where}): "
-                    "is a remainder skipped?"
+                    f"the last block is all zeros, from index {kept.max() + 1} {where}: is a "
+                    f"remainder skipped{other}?"
                 )
     return f"the rule gives zero at {count}, and the rest are right: a term or a case is missing"

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 
 import numpy as np
@@ -22,6 +22,9 @@ COARSEST = 0.25
 
 FINE = 0.01
 """Probes are split into smaller ones, while that is cheap, until they resolve this share."""
+
+LARGE = 1024
+"""How much larger a second cotangent is. A power of two changes no rounding."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class Judge:
         seen = claim.tolerance[span].copy()
         unproven = np.zeros_like(disputed)
         if disputed.any():
-            suspects = disputed & self.around.outside[span]
+            suspects = disputed & (self.around.outside[span] | np.isinf(self.autodiff[span]))
             unproven = disputed if self.gradients.truth is None else unproven
             for entry in self._picks(leaf, suspects, claim):
                 yield (finding := self.examine(entry, claim))
@@ -106,27 +109,44 @@ class Judge:
             entries = entries[unproven[entries - span.start]]
             seen[entries - span.start] = np.inf
             coverage = yield from self._search(leaf, entries, seen)
+        yield from self._clipped(leaf)
         yield self._summary(leaf, seen, coverage)
+
+    def _clipped(self, leaf: Leaf) -> Iterator[Finding]:
+        """A rule is linear in the cotangent, so one that is far larger gives the same, scaled."""
+        own = self.gradients.own
+        usual, scaled = np.abs(own.values[leaf.span]), np.abs(self._scaled[leaf.span])
+        lost = usual / 2 - scaled > own.tolerance[leaf.span] + FINE * usual.max()
+        if lost.any():
+            finding = self.examine(leaf.span.start + int((usual * lost).argmax()), own)
+            yield replace(finding, verdict="wrong", reason=_CLIPS)
+
+    @cached_property
+    def _scaled(self) -> Vector:
+        cotangent = LARGE * self.own.cotangent
+        return self.own.gradient(self.gradients.own.rule, cotangent=cotangent) / LARGE
 
     def examine(self, entry: int, claim: Claim) -> Finding:
         """The verdict on one entry."""
         trial = try_claim(self.sharp, claim, axis(entry), self.around)
         verdict, truth, seen = trial.verdict, self.autodiff[entry], trial.bound
-        miss = abs(trial.claimed - truth)
+        miss, disputed = abs(trial.claimed - truth), False
         if miss <= claim.tolerance[entry]:
             seen = min(seen, claim.tolerance[entry])
             verdict = "ok" if verdict == "inconclusive" or trial.is_rough else verdict
         elif verdict == "ok" and np.isfinite(truth) and not trial.excludes(truth):
             # Differences are too coarse to choose. Autodiff is right unless it is at a kink, or
             # the two differ by no more than the rounding of the output.
-            smooth = not trial.kink and not self.around.jumps[entry]
-            seen = miss if smooth else claim.tolerance[entry]
-            if smooth and miss > trial.faintest:
+            disputed = not trial.kink and not self.around.jumps[entry]
+            seen = miss if disputed else claim.tolerance[entry]
+            if disputed and miss > trial.faintest:
                 verdict = "wrong"
-        if (verdict == "wrong" or seen == miss) and self._saturated(entry, claim, trial):
+        if (verdict == "wrong" or disputed) and self._saturated(entry, claim, trial):
             verdict, seen = "ok", claim.tolerance[entry]
         elif np.isnan(truth) and verdict == "ok" and self._beside_kink(entry, trial):
             seen = claim.tolerance[entry]
+        if verdict == "ok" and np.isinf(truth) and trial.bound > abs(trial.slope):
+            return Finding("inconclusive", entry, claim, trial, _INFINITE_SLOPE)
         reason = _TWO_SLOPES if verdict == "inconclusive" else ""
         return Finding(verdict, entry, claim, trial, reason, resolution=seen)
 
@@ -169,7 +189,8 @@ class Judge:
         slope = self.autodiff[entry]
         if np.isnan(slope) and trial.bound < COARSEST * max(abs(trial.slope), trial.kink, 1):
             slope = trial.slope
-        if abs(slope) <= float(float_info(leaf.dtype).max) and np.isfinite(self.own.y).all():
+        defined = np.isfinite(self.own.y).all() or trial.excludes(0)  # not only infinite outputs
+        if abs(slope) <= float(float_info(leaf.dtype).max) and defined:
             return Finding("wrong", entry, claim, trial)
         return Finding("inconclusive", entry, claim, trial, _NO_FINITE_SLOPE)
 
@@ -253,9 +274,10 @@ class Judge:
         sizes, resolution = np.abs(claim.values[span]), float(seen.max())
         gaps = np.nan_to_num(np.abs(self.gradients.own.values - self.autodiff)[span])
         entry = span.start + int((gaps if gaps.any() else sizes).argmax())
-        # Rounding can leave a trace of a zero gradient, but not one that would swing the output.
+        # A zero gradient has no scale of its own, so what went unseen must barely move the output.
         height = max(length(self.own.rounding) / self.own.machine.eps, 1)
-        faint = (sizes * self.own.sizes[span]).max() <= COARSEST * height
+        unseen = np.nanmax(seen * self.own.sizes[span], initial=0)
+        faint = unseen <= (COARSEST * height if self.gradients.truth else FINE)
         zero = faint and sizes.max() <= claim.noise[span].max()
         if not zero and resolution > COARSEST * sizes.max():
             finding = self.examine(span.start + int(seen.argmax()), claim)
@@ -288,6 +310,7 @@ def _tie(around: Neighbourhood, direction: Direction) -> str:
 _NO_SUBGRADIENT = (
     "at a kink, each entry is a valid slope alone, but together they are no subgradient"
 )
+_CLIPS = f"the rule is right for this cotangent but not for {LARGE} times it: it clips the gradient"
 _TWO_SLOPES = (
     "small and large steps measure different slopes, and the rule matches one of them: the "
     "function has ripples or steps here. Pass a smooth reference=, or check at another point"
@@ -296,7 +319,8 @@ _NO_FINITE_SLOPE = (
     "the rule is not finite, but the function has no finite slope here in this dtype either. "
     "Check at a point inside its domain"
 )
+_INFINITE_SLOPE = "the slope is infinite here, so no rule is right. Check inside the domain"
 _TOO_NOISY = (
     "rounding in the function's output hides its slope. Pass a float64 reference=, or check "
-    "with smaller inputs or without a large offset"
+    "fewer entries, in a wider dtype or without a large offset"
 )

@@ -104,7 +104,9 @@ def estimate(samples: Samples) -> Estimate:
     slopes, kinks, steps = (a[..., : drift.shape[-1]] for a in (slopes, kinks, samples.steps))
     noise = _noise(samples, drift * steps)
     drift = np.maximum(drift, np.concatenate([drift[..., :1], drift[..., :-1]], -1))
-    bounds = np.nan_to_num(SAFETY * (noise[..., None] / steps + drift), nan=np.inf, posinf=np.inf)
+    # Half precision has so few rungs that they lie close, and extrapolation inflates what is seen.
+    safety = SAFETY if samples.eps < 1e-5 else SAFETY / 2.5
+    bounds = np.nan_to_num(safety * (noise[..., None] / steps + drift), nan=np.inf, posinf=np.inf)
 
     reach = bounds + np.abs(kinks)
     lowest = np.fmax.accumulate(slopes - reach, -1)

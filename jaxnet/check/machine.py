@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet.check import jaxprs
+from jaxnet import jaxprs
 from jaxnet.check.layout import Layout, Vector, partition
 from jaxnet.trees import Tree, float_info
 
@@ -24,11 +24,13 @@ class Subject:
         pullback: `(args, fixed, cotangents) -> gradients`, the rule. Both are lists, with one
             array for each float leaf of the output and of `args`.
         reference: A trusted twin of `function`, to differentiate in its place.
+        primal: The output as it comes out while `function` is differentiated.
     """
 
     function: Callable[[Tree, Tree], Tree]
     pullback: Callable[[Tree, Tree, list[Any]], list[Any]]
     reference: Callable[[Tree, Tree], Tree] | None = None
+    primal: Callable[[Tree, Tree], Tree] | None = None
     _machines: dict[Any, "Machine"] = field(default_factory=dict)
 
     def machine(self, args: Tree, fixed: Tree, *, wide: bool = False) -> "Machine":
@@ -52,12 +54,20 @@ def settings(wide: bool) -> AbstractContextManager[Any]:
     return stack
 
 
+def is_narrowed(tree: Tree) -> bool:
+    """Whether JAX would round any of these floats to fewer bits."""
+    floats = jax.tree.leaves(partition(tree)[0])
+    return any(jnp.result_type(a) != getattr(a, "dtype", type(a)) for a in floats)
+
+
 def trace(function: Callable[..., Any], *example: Any) -> tuple[Any, jaxprs.Jaxpr | None]:
     """`function` jitted and its jaxpr, or as it is and None if `jit` would not be faithful.
 
     NumPy code cannot be traced, and a trace would freeze a function that draws its own random
     numbers. Each wrapper is new, so that no cache can answer for code that has since changed.
     """
+    if is_narrowed(example):
+        return function, None
     jitted = jax.jit(lambda *args: function(*args))
     try:
         jaxpr = jitted.trace(*example).jaxpr
@@ -122,15 +132,27 @@ class Machine:
         return Program(pullback, (*self._example, self._ones()), self.wide)
 
     @cached_property
+    def primal(self) -> Program | None:
+        """The function as its custom rules compute it, if it may have any."""
+        jaxpr = self.value.jaxpr
+        if self.subject.primal is None or (jaxpr and not jaxprs.rules_in(jaxpr.eqns)):
+            return None
+        return Program(self._on_leaves(self.subject.primal), self._example, self.wide)
+
+    @cached_property
     def autodiff(self) -> Program | None:
         """The gradient of the reference, or of the function with its custom rules taken out."""
+        return self.differentiate(stops=True)
+
+    def differentiate(self, stops: bool) -> Program | None:
+        """`autodiff`, which unless `stops` also sees through `stop_gradient`."""
         if self.subject.reference is None and self.value.jaxpr is None:
             return None
 
         def plain(leaves: list[Any], fixed: Tree) -> list[Any]:
             if self.subject.reference:
                 return jax.tree.leaves(self._on_leaves(self.subject.reference)(leaves, fixed))
-            return jaxprs.without_rules(self.value.jaxpr)(*leaves, *jax.tree.leaves(fixed))
+            return jaxprs.without_rules(self.value.jaxpr, stops)(*leaves, *jax.tree.leaves(fixed))
 
         def pullback(leaves: list[Any], fixed: Tree, cotangents: list[Any]) -> list[Any]:
             outputs, back = jax.vjp(lambda leaves: plain(leaves, fixed), leaves)
@@ -139,9 +161,10 @@ class Machine:
 
         return self._attempt(pullback)
 
-    def output(self, x: Vector, fixed: Tree) -> Vector:
-        """The function's value."""
-        return self.outputs.pack(jax.tree.leaves(self.value(self.inputs.unpack(x), fixed)))
+    def output(self, x: Vector, fixed: Tree, program: Program | None = None) -> Vector:
+        """The function's value, by `self.value` unless given `self.primal`."""
+        result = (program or self.value)(self.inputs.unpack(x), fixed)
+        return self.outputs.pack(jax.tree.leaves(result))
 
     def gradient(self, program: Program, x: Vector, fixed: Tree, cotangent: Vector) -> Vector:
         """What `self.rule` or `self.autodiff` gives."""

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.check import jaxprs, ladder
+from jaxnet import jaxprs
+from jaxnet.check import ladder
 from jaxnet.check.functions import as_called, scalar_function
 from jaxnet.check.layout import Leaf, Vector, partition
-from jaxnet.check.machine import Subject, settings, trace
+from jaxnet.check.machine import settings, trace
 from jaxnet.check.pullbacks import Function, reverse_mode
 from jaxnet.check.site import Site, own_site, wide_site
 from jaxnet.trees import Tree, float_info, is_traced, refill
@@ -126,7 +127,7 @@ def _adaptive(function: Function, floats: Tree, sides: int) -> NumericalEstimate
             "choosing steps needs values: under jit or vmap, give numerical_grad an eps"
         )
     with np.errstate(all="ignore"):
-        own = own_site(Subject(function, reverse_mode(function)), floats, None)
+        own = own_site(reverse_mode(function), floats, None)
         site = wide_site(own, floats) or own
         inputs = site.machine.inputs
         with settings(site.machine.wide):

@@ -1,6 +1,7 @@
 """Many entries at once: random directions, and halving them to find the entry at fault."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 
 import numpy as np
 
@@ -39,9 +40,15 @@ def narrow(line: Line, step: float) -> int:
         return float(np.nan_to_num(abs(slope - direction.dot(line.claimed))))
 
     direction = Direction(*(a[line.direction.values != 0] for a in line.direction))
+    whole = miss(direction)
     while len(direction.entries) > 1:
-        halves = zip(*(np.array_split(a, 2) for a in direction), strict=True)
-        direction = max((Direction(*half) for half in halves), key=miss)
+        first, second = map(Direction, *(np.array_split(a, 2) for a in direction))
+        if (part := miss(first)) < whole / 10:  # the rest is in the second half
+            direction = second
+        elif abs(part - whole) < whole / 10:
+            direction = first
+        else:
+            whole, direction = max((part, first), (miss(second), second), key=itemgetter(0))
     return int(direction.entries[0])
 
 

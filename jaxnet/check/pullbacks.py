@@ -10,29 +10,30 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnet.check.layout import partition
+from jaxnet.check.machine import Subject
 from jaxnet.trees import Tree, mismatch, refill, widen
 
 Function: TypeAlias = Callable[[Tree, Tree], Tree]
 """`(floats, fixed) -> output`."""
 
-Pullback: TypeAlias = Callable[[Tree, Tree, list[Any]], list[Any]]
-"""`(floats, fixed, cotangents) -> gradients`, with one array for each float leaf."""
-
 FORWARD_LIMIT = 20_000
 """The most input entries that forward mode takes, since it runs once for each."""
 
 
-def reverse_mode(function: Function) -> Pullback:
+def reverse_mode(function: Function, reference: Function | None = None) -> Subject:
     """What `jax.vjp` gives."""
 
     def pullback(floats: Tree, fixed: Tree, cotangents: list[Any]) -> list[Any]:
         _, back = jax.vjp(lambda floats: _float_outputs(function, floats, fixed), floats)
         return jax.tree.leaves(back([jnp.asarray(c) for c in cotangents]))
 
-    return pullback
+    def primal(floats: Tree, fixed: Tree) -> Tree:
+        return jax.vjp(lambda floats: _float_outputs(function, floats, fixed), floats)[0]
+
+    return Subject(function, pullback, reference, primal)
 
 
-def forward_mode(function: Function) -> Pullback:
+def forward_mode(function: Function, reference: Function | None = None) -> Subject:
     """The same gradient, put together from one `jax.jvp` for each input entry."""
 
     def pullback(floats: Tree, fixed: Tree, cotangents: list[Any]) -> list[Any]:
@@ -67,7 +68,10 @@ def forward_mode(function: Function) -> Pullback:
             for i, leaf in enumerate(leaves)
         ]
 
-    return pullback
+    def primal(floats: Tree, fixed: Tree) -> Tree:
+        return jax.jvp(lambda a: _float_outputs(function, a, fixed), [floats], [floats])[0]
+
+    return Subject(function, pullback, reference, primal)
 
 
 def gradients_for(name: str, gradients: Tree, floats: Tree) -> list[Any]:
@@ -75,7 +79,8 @@ def gradients_for(name: str, gradients: Tree, floats: Tree) -> list[Any]:
     given = dict(jax.tree.leaves_with_path(gradients))
     wanted = jax.tree.leaves_with_path(floats)
     if any(path not in given or np.shape(given[path]) != np.shape(a) for path, a in wanted):
-        raise ValueError(f"wrong form of gradient: {mismatch(name, gradients, floats)}")
+        problem = mismatch(name, gradients, floats)
+        raise ValueError(f"the gradient is not shaped like the parameters: {problem}")
     return [given[path] for path, _ in wanted]
 
 

@@ -59,6 +59,11 @@ class Site:
         return sizes
 
     @cached_property
+    def unweighted(self) -> Vector:
+        """Which outputs Φ ignores."""
+        return np.asarray(self.cotangent == 0)
+
+    @cached_property
     def rounding(self) -> Vector:
         """How far rounding each output once can move Φ."""
         gaps = self.machine.outputs.spacing(np.nan_to_num(self.y, posinf=0, neginf=0))

@@ -1,6 +1,6 @@
 """A claimed slope on trial: it is wrong only when every innocent explanation has failed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +10,9 @@ from jaxnet.check.differences import Direction, Line, length
 from jaxnet.check.kinks import Neighbourhood
 from jaxnet.check.report import Verdict
 from jaxnet.check.site import Site
+
+COSTLY = 2**18
+"""With more inputs and outputs than this, a plain fault is spared the full ladders."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,11 @@ def try_claim(
     sharp = site.machine.eps**0.5 * length(claim.values[direction.entries] * direction.values)
     if quick.bound + quick.kink <= sharp + tolerance and not quick.excludes(claimed):
         return quick
-    for shift in (0, 0.41):  # chance alone will not put the claim outside twice
+    costly = len(site.x) + len(site.y) > COSTLY
+    if costly and _plainly_wrong(line, claim, quick):
+        return replace(quick, verdict="wrong")
+    # Chance alone will not put the claim outside on two ladders.
+    for shift in (0,) if costly and quick.excludes(claimed) else (0, 0.41):
         found = trial("ok", line.full_ladder(shift))
         if not found.excludes(claimed):
             return found
@@ -99,6 +106,18 @@ def try_claim(
     if roughness <= site.machine.eps**0.5:  # that is rounding inside the function
         return trial("ok", samples, bound=miss)
     return trial("inconclusive" if roughness <= ladder.FEATURE else "wrong", samples)
+
+
+def _plainly_wrong(line: Line, claim: Claim, quick: Trial) -> bool:
+    """Whether the function is smooth, and the rule steady, across a step that refutes it."""
+    miss, rounded = abs(quick.claimed - quick.slope), claim.site.machine.inputs.rounded
+    if quick.kink or quick.samples.still.any() or not miss > 10 * quick.bound:
+        return False
+    steady = all(
+        abs(line.direction.dot(claim.at(rounded(line.point(t)))) - quick.claimed) < miss / 4
+        for t in quick.samples.steps[0] * np.array([-0.83, -0.19, 0.37, 0.71])
+    )
+    return steady and not _hidden_in_still_outputs(line, claim, quick)
 
 
 def _kink_by_output(line: Line, step: float) -> float:

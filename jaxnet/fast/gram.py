@@ -15,9 +15,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 from jax.tree_util import DictKey
 
+from jaxnet import jaxprs
 from jaxnet.core import Layer, Mode, Params, is_builtin, snake_name
 from jaxnet.network import Chain
 from jaxnet.objective import Objective
@@ -32,41 +34,34 @@ FEWEST_INPUTS, FEWEST_WEIGHTS = 512, 75_000
 
 @dataclass(frozen=True)
 class GramBlocks:
-    """An objective rewritten to train e, in blocks of `steps` steps.
-
-    Attributes:
-        objective: It takes the parameters and batches that `open` gives.
-        name: The first layer's.
-        steps: How many steps make a block.
-    """
+    """An objective and an optimiser, rewritten to train e in blocks of `steps` steps."""
 
     objective: Objective
+    optimizer: Any
     name: str
     steps: int
 
-    def open(self, params: Params, x: Array) -> tuple[Params, Tree, Callable[[Params], Params]]:
-        """For inputs `(steps, batch, ...)`: the parameters and inputs to use, and the way back."""
-        w = params[self.name]["w"]
+    def take(self, step: Callable[..., Any], run: Any, block: tuple[Array, Tree]) -> Any:
+        """Scan `step(run, batch)` over a block with the axes `(steps, batch, ...)`."""
+        (x, target), w = block, run.params[self.name]["w"]
         rows = x.reshape(-1, len(w))
-        inputs = rows @ w, rows @ rows.T, jnp.arange(len(rows))
-
-        def with_w(params: Params, w: Array) -> Params:
-            return {**params, self.name: {**params[self.name], "w": w}}
-
-        return (
-            with_w(params, jnp.zeros_like(inputs[0])),
-            tuple(a.reshape(*x.shape[:2], -1) for a in inputs),
-            lambda params: with_w(params, w + rows.T @ params[self.name]["w"]),
-        )
+        start = rows @ w
+        inputs = [
+            a.reshape(*x.shape[:2], -1) for a in (start, rows @ rows.T, jnp.arange(len(rows)))
+        ]
+        run = replace(run, params=_with_w(run.params, self.name, jnp.zeros_like(start)))
+        run, losses = lax.scan(step, run, (inputs, target))
+        w += rows.T @ run.params[self.name]["w"]
+        return replace(run, params=_with_w(run.params, self.name, w)), losses
 
 
 def gram_blocks(
-    objective: object, optimizer: Any, params: Params, opt_state: Tree, data: Tree, batch_size: int
+    objective: object, optimizer: Any, params: Params, data: Tree, batch_size: int
 ) -> GramBlocks | None:
     """The rewriting, if it gives the same steps and is likely to be faster."""
     if type(objective) is not Objective or objective.l2 or type(objective.net) is not Chain:
         return None
-    x, children = data[0], list(objective.net.children)
+    x, children = data[0], objective.net.children
     flattens = bool(children) and _is(children[0][1], "flatten")
     if len(children) <= flattens or not _is(children[flattens][1], "dense"):
         return None
@@ -81,12 +76,12 @@ def gram_blocks(
         and len(w) >= FEWEST_INPUTS
         and x.dtype == w.dtype in ("float32", "float64")
         and jax.sharding.get_abstract_mesh().empty
-        and _only_scales(optimizer, params, opt_state)
+        and _is_plain_sgd(optimizer, params)
     )
     if not suits:
         return None
     net = objective.net.with_children([(name, _Deferred()), *children[flattens + 1 :]])
-    return GramBlocks(replace(objective, net=net), name, steps)
+    return GramBlocks(replace(objective, net=net), _for_e(optimizer, name, w), name, steps)
 
 
 @dataclass(frozen=True)
@@ -103,41 +98,38 @@ class _Deferred(Layer):
         return {name: dparams[name] for name in params}, saved  # nothing reads a first layer's dx
 
 
-def _is(layer: Layer, kind: str) -> bool:
-    return is_builtin(layer) and snake_name(layer) == kind
+def _for_e(optimizer: Any, name: str, w: Array) -> Any:
+    """Plain SGD that moves e at w's rate. It still sees w's shape, on which that may depend."""
+
+    def like_w(tree: Params) -> Params:
+        return _with_w(tree, name, jnp.ones_like(w))
+
+    def update(grads: Params, state: Tree, params: Params, value: Array, **_: Any) -> Any:
+        updates, state = _update(optimizer, like_w(grads), like_w(params), value, state)
+        return _with_w(updates, name, updates[name]["w"][0, 0] * grads[name]["w"]), state
+
+    return optax.GradientTransformationExtraArgs(lambda p: optimizer.init(like_w(p)), update)
 
 
-@dataclass(frozen=True, eq=False)
-class _Symbol:
-    """A gradient with no shape and no values, which can only be multiplied by a number."""
-
-    dtype: Any
-
-    __array_ufunc__ = None  # or NumPy would multiply it entry by entry
-
-    def __rmul__(self, factor: Any) -> "_Symbol":
-        if not jnp.isscalar(factor):
-            raise TypeError("the factor is not one number")
-        return self
-
-    __mul__ = __rmul__
-
-
-def _only_scales(optimizer: Any, params: Params, opt_state: Tree) -> bool:
+def _is_plain_sgd(optimizer: Any, params: Params) -> bool:
     """Whether each update is its own gradient times a number that depends on the state alone."""
-    grads = jax.tree.map(lambda leaf: _Symbol(leaf.dtype), params)
-
-    def update(opt_state: Tree) -> Tree:
-        updates, opt_state = optimizer.update(grads, opt_state, jax.tree.map(_opaque, params))
-        if updates != grads:
-            raise TypeError("an update is not a multiple of its gradient")
-        return opt_state  # which JAX refuses if it holds a symbol
-
-    try:
-        return not any(leaf.shape for leaf in jax.tree.leaves(jax.eval_shape(update, opt_state)))
-    except Exception:  # it tried something else with a gradient or a parameter
-        return False
+    state, count = jax.eval_shape(optimizer.init, params), len(jax.tree.leaves(params))
+    jaxpr = jax.make_jaxpr(_update, static_argnums=0)(optimizer, params, params, 0.0, state)
+    return jaxprs.only_scales(jaxpr, count, ignored=count + 1)
 
 
-def _opaque(_: Array) -> object:
-    return object()
+def _update(optimizer: Any, grads: Params, params: Params, value: Array, state: Tree) -> Any:
+    return optax.with_extra_args_support(optimizer).update(
+        grads, state, params, value=value, grad=grads, value_fn=lambda params: value
+    )
+
+
+def _with_w(params: Params, name: str, w: Array) -> Params:
+    return jax.tree.map_with_path(
+        lambda path, leaf: w if path == (DictKey(name), DictKey("w")) else leaf, params
+    )
+
+
+def _is(layer: Layer, kind: str) -> bool:
+    """Whether `layer` is the built-in one of that name. Training does not import the layers."""
+    return is_builtin(layer) and snake_name(layer) == kind

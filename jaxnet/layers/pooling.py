@@ -53,6 +53,9 @@ class _SlidingPool(ImageLayer):
         super().check_input(x)
         self.slides(x.shape)
 
+    def gives_probabilities(self, given: bool) -> bool:
+        return given
+
     def _windows(self, x: Array) -> "_Windows":
         return _Windows(x, *(slide.pixels() for slide in self.slides(x.shape)))
 
@@ -134,6 +137,9 @@ class PyramidPool(ImageLayer):
             bins, grid = self._bins(x, level), row.reshape(len(x), level, level, channels)
             dx += bins.pay_winners(winner, grid) if self.kind == "max" else bins.pay_all(grid)
         return {}, dx
+
+    def gives_probabilities(self, given: bool) -> bool:
+        return given
 
     def _bins(self, x: Array, level: int) -> "_Windows":
         def lines(n: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from jaxnet.core import Mode, Params, child_key
 from jaxnet.fast.gram import gram_blocks
 from jaxnet.objective import Batch, Objective
 from jaxnet.train.devices import is_key, split_rows
-from jaxnet.train.objectives import AnyObjective, backpropagate, check_data, require_objective
+from jaxnet.train.objectives import AnyObjective, as_objective, backpropagate, check_data
 from jaxnet.train.run import Run
 from jaxnet.train.shuffle import shuffled
 from jaxnet.trees import Tree, cast_like, is_inexact, mismatch, widen
@@ -38,7 +38,7 @@ class Descent:
     batch_size: int | None
 
     def __post_init__(self) -> None:
-        require_objective(self.objective)
+        object.__setattr__(self, "objective", as_objective(self.objective))
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
             raise TypeError(
                 f"optimizer is {self.optimizer!r}, expected an optax optimiser; "
@@ -146,22 +146,17 @@ def _take_steps(descent: Descent, run: Run, data: Batch, order: Array) -> tuple[
     def plain(run: Run, order: Array) -> tuple[Run, Array]:
         return lax.scan(lambda run, rows: take_step(descent, run, _gather(data, rows)), run, order)
 
-    blocks = gram_blocks(
-        descent.objective, descent.optimizer, run.params, run.opt_state, data, order.shape[1]
-    )
+    blocks = gram_blocks(descent.objective, descent.optimizer, run.params, data, order.shape[1])
     if blocks is None:
         return plain(run, order)
-
-    def block(run: Run, rows: Array) -> tuple[Run, Array]:
-        x, target = _gather(data, rows)
-        params, inputs, close = blocks.open(run.params, x)
-        step = partial(take_step, replace(descent, objective=blocks.objective))
-        run, losses = lax.scan(step, replace(run, params=params), (inputs, target))
-        return replace(run, params=close(run.params)), losses
+    step = partial(take_step, Descent(blocks.objective, blocks.optimizer, batch_size=None))
 
     def in_blocks() -> tuple[Run, Array]:
         whole = len(order) - len(order) % blocks.steps
-        new, losses = lax.scan(block, run, order[:whole].reshape(-1, blocks.steps, order.shape[1]))
+        grouped = order[:whole].reshape(-1, blocks.steps, order.shape[1])
+        new, losses = lax.scan(
+            lambda r, rows: blocks.take(step, r, _gather(data, rows)), run, grouped
+        )
         new, rest = plain(new, order[whole:])
         return new, jnp.append(losses, rest)
 

@@ -12,9 +12,10 @@ from jaxnet.objective import Batch
 from jaxnet.train.devices import split_rows
 from jaxnet.train.objectives import (
     AnyObjective,
+    as_objective,
     check_data,
     explain_non_finite,
-    require_objective,
+    hashable,
     value,
 )
 from jaxnet.train.run import Run
@@ -43,8 +44,10 @@ def predict(
     """
     require_count("batch_size", batch_size)
     count_examples("x", x)
+    if mode is not None and not isinstance(net, Layer):
+        raise TypeError("mode goes with a jaxnet layer, but net is a function of (params, x)")
     params, mode = _opened(run, mode)
-    y = _outputs(net, batch_size, params, x, mode)
+    y = _outputs(hashable(net), batch_size, params, x, mode)
     if not is_traced(finite := all_finite(y)) and not finite:
         require_finite("x", x)
     return y
@@ -59,7 +62,7 @@ def evaluate(
     mode: Mode | None = None,
 ) -> Array:
     """The objective over all of `data`, penalty included. The other arguments are `predict`'s."""
-    require_objective(objective)
+    objective = as_objective(objective)
     require_count("batch_size", batch_size)
     params, mode = _opened(run, mode)
     check_data("data", objective, params, data, mode)

@@ -66,10 +66,16 @@ def fit(
         if file and (always or file.is_due()):
             file.save(*training.result())
 
+    def interrupted() -> Interrupted:
+        error = Interrupted(*training.result())
+        if file:
+            error.add_note(f"It is saved in {checkpoint}: make the same call again to carry on.")
+        return error
+
     with ExitStack() as stack:
         file, begun = None, (run, History(np.zeros(0), None if validation is None else np.zeros(0)))
         if checkpoint is not None:
-            file = Checkpoint(Path(checkpoint), team, descent, run, data, validation)
+            file = Checkpoint(Path(checkpoint).expanduser(), team, descent, run, data, validation)
             begun = file.resume(epochs, stack) or begun
         training = Training(descent, *begun, (data, validation), mesh)
         report = stack.enter_context(progress_bar(epochs, progress and team.leads))
@@ -89,9 +95,9 @@ def fit(
             team.by_leader(lambda: save(always=True))
         except KeyboardInterrupt:  # a second Ctrl-C, which waits for no other process
             save(always=True)
-            raise Interrupted(*training.result()) from None
+            raise interrupted() from None
         if not stretch or pressed.is_set():
-            raise Interrupted(*training.result())
+            raise interrupted()
     if training.diverged:
         raise DivergenceError(*training.result())
     return training.result()

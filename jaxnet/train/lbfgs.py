@@ -108,7 +108,9 @@ def _stepped(cost: Cost, search: Search) -> Search:
     direction, memory = DIRECTIONS.update(grad, search.memory, theta)
     # optax's first step is as short as the gradient, which a small objective makes too short.
     steepest = grad / abs(grad).max()  # its squares cannot overflow or vanish
-    steepest *= _sizes(theta).max() / jnp.linalg.norm(steepest)
+    steepest /= jnp.linalg.norm(steepest)
+    visible = 16 * float_info(value.dtype).eps * abs(value) / (grad @ steepest)  # in the value
+    steepest *= jnp.maximum(_sizes(theta).max(), visible)
     direction = jnp.where(search.memory.count == 0, steepest, direction)
     step, line = LINE_SEARCH.update(
         -direction,

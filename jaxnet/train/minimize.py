@@ -17,10 +17,10 @@ from jaxnet.objective import Batch, Objective
 from jaxnet.train.lbfgs import CONVERGED, REASONS, lbfgs
 from jaxnet.train.objectives import (
     AnyObjective,
+    as_objective,
     backpropagate,
     check_data,
     explain_non_finite,
-    require_objective,
 )
 from jaxnet.trees import is_traced, widen
 from jaxnet.validate import require_count, require_finite, require_number
@@ -88,6 +88,7 @@ def minimize(
     require_count("max_iter", max_iter, least=0)
     if tol is not None:
         require_number("tol", tol, least=0)
+    objective = as_objective(objective)
     _check(objective, params, batch, mode)
     found: Minimum = _minimize(objective, params, batch, mode, min(max_iter, 2**31 - 1), tol)
     if not is_traced(found.value) and not np.isfinite(found.value):
@@ -103,6 +104,7 @@ def cost_function(
     `theta` is `ravel_pytree`'s vector as NumPy float64, and `fun(theta)` gives the cost and the
     gradient likewise. They are computed in the dtype of `params`, which `unravel(theta)` restores.
     """
+    objective = as_objective(objective)
     _check(objective, params, batch, mode)
     require_finite("batch", batch)
     params, batch = jax.device_put((params, batch))
@@ -121,7 +123,6 @@ def cost_function(
 
 
 def _check(objective: AnyObjective, params: Params, batch: Batch, mode: Mode) -> None:
-    require_objective(objective)
     if not (leaves := jax.tree.leaves_with_path(params)):
         raise ValueError("params holds no arrays, expected something to minimise over")
     for path, leaf in leaves:

@@ -1,7 +1,7 @@
 """The three kinds of objective that training takes, behind one interface."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.core import Layer, Mode, Params
+from jaxnet.core import Layer, Mode, Params, snake_name
 from jaxnet.objective import Batch, Objective, require_pair
+from jaxnet.trace import named_layers
 from jaxnet.train.devices import gathered
 from jaxnet.trees import Tree, is_traced, mismatch
 from jaxnet.validate import count_examples, require_finite
@@ -33,13 +34,34 @@ AnyObjective: TypeAlias = Objective | Stateful | Callable[[Params, Batch], Any]
 """An `Objective`, a `Stateful`, or any function `(params, batch) -> (loss, grads)`."""
 
 
-def require_objective(objective: object) -> None:
-    """Refuse what cannot be an objective, such as a bare network."""
+def as_objective(objective: AnyObjective) -> AnyObjective:
+    """`objective` as `jit` can take it. What cannot be one, such as a bare network, is refused."""
     if isinstance(objective, Layer) or not (callable(objective) or isinstance(objective, Stateful)):
         raise TypeError(
             f"objective is a {type(objective).__name__}, expected Objective(net, loss), a Stateful "
             "or a function (params, batch) -> (loss, grads)"
         )
+    if isinstance(objective, Stateful):
+        return Stateful(hashable(objective.value_and_grad))
+    return hashable(objective)
+
+
+def hashable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, known by its identity if it has no hash, as Equinox's gradient functions."""
+    try:
+        hash(function)
+    except TypeError:
+        return _ByIdentity(id(function), function)
+    return function
+
+
+@dataclass(frozen=True)
+class _ByIdentity:
+    identity: int
+    function: Callable[..., Any] = field(compare=False)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
 
 
 def backpropagate(
@@ -79,10 +101,15 @@ def check_data(name: str, objective: AnyObjective, params: Params, data: Batch, 
     A NaN shows in the result, and `explain_non_finite` then finds it.
     """
     if isinstance(objective, Objective):
-        require_pair(data)
+        require_pair(name, data)
     count = count_examples(name, data)
     if isinstance(objective, Objective) and not is_traced(data[1]):
         y = _output.eval_shape(objective.net, params, data[0], mode)
+        ending = [snake_name(layer) for layer in named_layers(objective.net).values()][-1:]
+        if ending == ["softmax"] and y.shape[-1] == 1:
+            raise ValueError(
+                "the network ends in a Softmax of one output, which is always 1; use Sigmoid"
+            )
         try:
             objective.loss.check_target(y, gathered(data[1]))
         except ValueError as error:

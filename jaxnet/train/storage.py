@@ -26,7 +26,7 @@ def save(path: str | PathLike[str], tree: Tree) -> None:
 
     A crash or a full disk leaves whatever was at `path` whole.
     """
-    write_atomically(Path(path), encode(flatten(tree)))
+    write_atomically(Path(path).expanduser(), encode(flatten(tree)))
 
 
 def load(path: str | PathLike[str], like: T) -> T:
@@ -40,7 +40,11 @@ def load(path: str | PathLike[str], like: T) -> T:
     Raises:
         CheckpointError: The file is damaged, foreign or too new, or differs from `like`.
     """
-    return unflatten(decode(Path(path).read_bytes(), path), like, path)
+    file = Path(path).expanduser()
+    if file.is_dir():
+        inside = _some(sorted(found.name for found in file.glob("*.safetensors")))
+        raise IsADirectoryError(f"{path} is a folder, expected a file; it holds {inside}")
+    return unflatten(decode(file.read_bytes(), path), like, path)
 
 
 def flatten(tree: Tree) -> Contents:

@@ -130,7 +130,7 @@ def test_a_small_fault_shows_in_the_float64_twin():
 def test_inexact_rules():
     f = lambda x: optax.scale_gradient(x, 0.25)  # noqa: E731
     assert not jn.audit(f, X, raises=False)
-    (row,) = jn.audit(f, X, inexact=["_scale_gradient"]).rows
+    row, _ = jn.audit(f, X, inexact=["_scale_gradient"]).rows
     assert row.norm_ratio == pytest.approx(0.25)
 
 
@@ -141,3 +141,29 @@ def test_flax_and_equinox_models():
     mlp = eqx.nn.MLP(4, 2, 5, 1, activation=bad_above_ten, key=jax.random.key(0))
     report = jn.audit(lambda mlp, x: jax.vmap(mlp)(x).sum(), mlp, 100 * X, raises=False)
     assert verdicts(report) == {"bad_above_ten": "wrong"}
+
+
+def test_a_derivative_inside_the_function_is_not_passed_over():
+    def penalised(x):
+        return good(x).sum() + jax.grad(lambda x: bad_above_ten(x).sum())(x).sum()
+
+    assert verdicts(jn.audit(penalised, X, raises=False)) == {"good": "ok", "audit": "inconclusive"}
+
+
+def test_equinoxs_own_helpers_do_not_fail_a_right_rule():
+    f = eqx.filter_custom_vjp(lambda x, power: x**power)
+    f.def_fwd(lambda perturbed, x, power: (x**power, None))
+    f.def_bwd(lambda _, g, perturbed, x, power: g * power * x ** (power - 1))
+    assert jn.audit(lambda x: f(x, 3), X)
+
+
+def test_rules_that_a_decorator_names_alike_stay_apart():
+    right = jax.custom_gradient(lambda x: (2 * x, lambda g: 2 * g))
+    wrong = jax.custom_gradient(lambda x: (2 * x, lambda g: g))
+    rows = jn.audit(lambda x: right(x) + wrong(x), X, raises=False).rows
+    assert [row.verdict for row in rows] == ["ok", "wrong"]
+    assert all("test_audit.py" in row.rule for row in rows)
+
+
+def test_a_python_float_beside_arrays_is_a_setting():
+    assert jn.audit(lambda x, rate: good(x) if rate > 0 else x, X, 0.5)

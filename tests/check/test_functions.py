@@ -239,9 +239,70 @@ def test_misuse_names_its_cause(call, message):
         call()
 
 
-def test_a_ripple_finer_than_the_floats_is_inconclusive():
+def test_a_ripple_finer_than_the_floats_needs_float64():
     x = np.float32([1, 2.0**26])  # the next float is 8 away, more than a whole period
-    report = jn.check_grad(lambda x: np.sin(x).sum(), np.cos, x, raises=False)
-    assert report.verdict == "ok"  # NumPy takes float64 too
+    for factor, verdict in ((1, "ok"), (jnp.array([1, 0.9]), "wrong")):  # float64 resolves it
+        f = jax.custom_jvp(lambda x: jnp.sin(x))
+        f.defjvps(lambda dx, y, x, factor=factor: dx * factor * jnp.cos(x))
+        assert jn.check_vjp(f, x, raises=False).verdict == verdict
     report = jn.check_grad(lambda x: np.sin(np.float32(x)).sum(), np.cos, x, raises=False)
     assert report.verdict == "inconclusive"
+
+
+def test_a_rule_that_returns_another_value_is_wrong():
+    f = jax.custom_jvp(lambda x: jnp.sin(x))
+    f.defjvp(lambda x, dx: (jnp.sin(x[0]) + 0.1, dx[0] * jnp.cos(x[0])))
+    for check in (jn.check_vjp, jn.check_jvp, jn.audit):
+        (row,) = check(f, X, raises=False).rows
+        assert (row.verdict, row.leaf) == ("wrong", "output")
+        assert "fwd or jvp" in row.hint
+
+
+def test_a_value_that_is_small_by_cancellation_matches_its_reference():
+    def f(x):
+        return jax.nn.logsumexp(x) - x[0]
+
+    assert jn.check_vjp(f, jnp.array([12.0, 0, 1]), reference=lambda x: -jax.nn.log_softmax(x)[0])
+
+
+def test_a_zero_that_nothing_could_refute_is_not_ok():
+    def f(x):
+        return np.float32(1e8) + np.tanh(np.float32(x)).sum()
+
+    assert jn.check_grad(f, np.zeros_like, X, raises=False).verdict == "inconclusive"
+
+
+def test_an_infinite_slope_is_not_ok():
+    f = with_rule(jnp.sqrt, lambda g, x: (g * jnp.where(x > 0, 0.5 / jnp.sqrt(x), -3),))
+    assert "infinite" in jn.check_vjp(f, jnp.arange(3.0), raises=False).rows[0].hint
+
+
+def test_a_clip_that_small_cotangents_never_reach():
+    f = with_rule(jnp.sin, lambda g, x: (g.clip(-5, 5) * jnp.cos(x),))
+    assert "clips" in jn.check_vjp(f, X, raises=False).rows[0].hint
+
+
+def test_numpy_code_keeps_its_float64_even_if_jax_could_trace_it():
+    w = np.array([1e-50, 2e-50])
+    assert jn.check_grad(lambda w: (w**2).sum(), lambda w: 2 * w, w)
+    assert not jn.check_grad(lambda w: (w**2).sum(), lambda w: 3 * w, w, raises=False)
+
+
+def test_an_innocent_stop_gradient_is_not_blamed():
+    def through_bits(x):
+        return jax.lax.bitcast_convert_type(jax.lax.bitcast_convert_type(x, "int32"), "float32")
+
+    report = jn.check_vjp(lambda x: jax.nn.softmax(x) + through_bits(x), X, raises=False)
+    assert report.verdict == "wrong"
+    assert "stop_gradient" not in report.rows[0].hint
+
+
+@pytest.mark.parametrize("size", [300_000, pytest.param(10_000_000, marks=pytest.mark.slow)])
+def test_one_entry_among_very_many_is_named(size):
+    def tanh(x):
+        return jax.pure_callback(np.tanh, x, x)
+
+    entry, x = size // 7, np.random.default_rng(0).uniform(-1, 1, size).astype(np.float32)
+    f = with_rule(tanh, lambda g, x: ((g / jnp.cosh(x) ** 2).at[entry].multiply(2),))
+    (row,) = jn.check_vjp(f, x, raises=False).rows
+    assert (row.verdict, row.index, row.coverage) == ("wrong", (entry,), "probes")

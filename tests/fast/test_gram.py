@@ -26,8 +26,16 @@ def problem(net, optimizer, shape, batch_size, l2=0.0):
 
 
 def chosen(descent, run, data):
-    arguments = descent.objective, descent.optimizer, run.params, run.opt_state, data
+    arguments = descent.objective, descent.optimizer, run.params, data
     return gram.gram_blocks(*arguments, descent.batch_size) is not None
+
+
+def by_fan_in(updates, params):
+    return jax.tree.map(lambda g: g * (1 / g.shape[0]), updates)
+
+
+def matrices(params):
+    return jax.tree.map(lambda leaf: np.ndim(leaf) > 1, params)
 
 
 @pytest.mark.usefixtures("x64")
@@ -46,7 +54,8 @@ def chosen(descent, run, data):
 )
 def test_takes_the_same_steps_as_the_plain_loop(layers, rate, shape, batch_size, monkeypatch):
     def epoch(expected):
-        descent, run, data = problem(jn.chain(*layers), optax.sgd(rate), shape, batch_size)
+        optimizer = optax.chain(optax.stateless(by_fan_in), optax.sgd(rate))
+        descent, run, data = problem(jn.chain(*layers), optimizer, shape, batch_size)
         assert chosen(descent, run, data) == expected
         run, loss = descent.epoch(run, data)
         return run.params, run.state, run.opt_state, run.step, loss
@@ -54,10 +63,6 @@ def test_takes_the_same_steps_as_the_plain_loop(layers, rate, shape, batch_size,
     in_blocks = epoch(True)
     monkeypatch.setattr(gram, "LARGEST_BATCH", 0)
     chex.assert_trees_all_close(in_blocks, epoch(False), rtol=0, atol=1e-12)
-
-
-def by_fan_in(updates, params):
-    return jax.tree.map(lambda g: g * (1 / g.shape[0]), updates)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +75,8 @@ def by_fan_in(updates, params):
         optax.chain(optax.clip(1), optax.sgd(0.1)),
         optax.chain(optax.clip_by_global_norm(1), optax.sgd(0.1)),
         optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1)),
-        optax.chain(optax.stateless(by_fan_in), optax.sgd(0.1)),
+        optax.chain(optax.add_decayed_weights(0.1, mask=matrices), optax.sgd(0.1)),
+        optax.lbfgs(),
         optax.stateless(lambda g, _: jax.tree.map(lambda g: g * np.arange(1.0), g)),
         optax.noisy_sgd(0.1, key=0),
         optax.set_to_zero(),

@@ -224,3 +224,35 @@ def test_other_forms_of_the_same_targets_give_the_same_run():
 def test_misuse_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_an_objective_without_a_hash_trains():
+    objective = eqx.filter_value_and_grad(lambda params, batch: LINE(params, batch))
+    descent = jn.Descent(objective, SGD, batch_size=5)
+    run, _ = jn.fit(descent, line_run(), (X, Y), epochs=1)
+    assert_close(run, jn.fit(LINE_DESCENT, line_run(), (X, Y), epochs=1)[0])
+    assert jn.evaluate(objective, run, (X, Y)) == pytest.approx(LINE(run.params, (X, Y)))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ((X, np.full(len(X), 3_000_000_000)), r"data\[1\] holds 3000000000, .* int32"),
+        ((X.astype(object), Y), r"data\[0\] has dtype object"),
+        ((X.astype(">f4"), Y), "native byte order"),
+    ],
+)
+def test_data_that_jax_would_mangle_is_refused(data, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jn.fit(LINE_DESCENT, line_run(), data, epochs=1)
+
+
+def test_a_softmax_of_one_output_is_refused():
+    objective = jn.Objective(jn.chain(jn.Dense(1), jn.Softmax()), jn.BinaryCrossEntropy())
+    with pytest.raises(ValueError, match="always 1"):
+        jn.evaluate(objective, {"dense_0": LINE_PARAMS}, (X, Y > 0))
+
+
+def test_parameters_left_over_from_a_swap_are_refused():
+    with pytest.raises(jn.LayerError, match=r"dense_0 \(Tanh\).*no parameters"):
+        jn.predict(jn.chain(jn.Dense(1)).replace(dense_0=jn.Tanh()), {"dense_0": LINE_PARAMS}, X)

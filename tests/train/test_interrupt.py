@@ -44,6 +44,7 @@ def test_ctrl_c_keeps_the_last_finished_epoch(presses, kept, saving, tmp_path, m
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert_identical((caught.value.run, caught.value.history), train(kept))
     if saving:
+        assert f"saved in {tmp_path}" in caught.value.__notes__[0]
         assert jn.load(tmp_path / "from-epoch-0.safetensors", line_run()).epoch == kept
         assert_identical(train(10, checkpoint=tmp_path), train(10))
 

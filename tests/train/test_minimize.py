@@ -204,3 +204,10 @@ def test_bad_arguments_are_named(call, objective, params, batch, message):
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         minimize(LOGISTIC, zeros(), EXAMS, **{"max_iter": 5} | options)
+
+
+def test_a_first_step_that_the_value_could_not_show_is_lengthened():
+    objective = jn.Objective(jn.Dense(1), jn.MeanSquaredError())
+    x, start = np.linspace(-1, 1, 9)[:, None], {"w": jnp.zeros((1, 1)), "b": jnp.zeros(1)}
+    found = minimize(objective, start, (x, 1e9 * (1 + x)), max_iter=100)
+    np.testing.assert_allclose([found.params["w"][0], found.params["b"]], 1e9, rtol=1e-5)

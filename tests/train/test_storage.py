@@ -178,3 +178,11 @@ def test_the_bytes_reach_the_disk_before_the_name_and_the_name_after(path, monke
     monkeypatch.setattr(os, "fsync", note)
     jn.save(path, X)
     assert flushes == [(path.stat().st_size, True), ("folder", False)]
+
+
+def test_a_tilde_is_the_home_folder_and_a_folder_names_its_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    jn.save("~/line.safetensors", LINE_PARAMS)
+    assert (tmp_path / "line.safetensors").is_file()
+    with pytest.raises(IsADirectoryError, match=r"holds line\.safetensors"):
+        jn.load("~", LINE_PARAMS)

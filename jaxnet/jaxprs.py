@@ -1,12 +1,14 @@
 """Everything that reads or rewrites a jaxpr. It uses `jax.extend` and nothing private."""
 
+import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 from jaxnet.trees import is_inexact
 
@@ -17,6 +19,7 @@ Equation: TypeAlias = Any
 
 _RULES = ("custom_vjp_call", "custom_jvp_call")
 _CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr", "remat2", *_RULES)
+_DECORATORS = (os.path.join("_src", "custom_derivatives.py"), os.path.join("equinox", "_ad.py"))
 _FOREIGN = ("pure_callback", "io_callback", "buffer_callback", "ffi_call", "pallas_call")
 
 
@@ -33,9 +36,33 @@ def calls_foreign_code(jaxpr: Jaxpr) -> bool:
     return any(equation.primitive.name in _FOREIGN for equation in equations(jaxpr))
 
 
-def stops_gradient(jaxpr: Jaxpr) -> bool:
-    """Whether there is a `stop_gradient`."""
-    return any(equation.primitive.name == "stop_gradient" for equation in equations(jaxpr))
+def differentiates(jaxpr: Jaxpr) -> bool:
+    """Whether part of it came from `jax.grad` or the like, which uses custom rules up."""
+    return any(
+        "jvp(" in str(equation.source_info.name_stack)
+        or (
+            not is_rule(equation)
+            and any(map(differentiates, core.jaxprs_in_params(equation.params)))
+        )
+        for equation in jaxpr.eqns
+    )
+
+
+def only_scales(jaxpr: Jaxpr, count: int, ignored: int) -> bool:
+    """Whether the first `count` results are the first `count` inputs, each times one number.
+
+    Nothing else may depend on those inputs, nor on the `ignored` ones that follow them.
+    """
+    inputs = jaxpr.jaxpr.invars[: count + ignored]
+    origins = {id(variable): position for position, variable in enumerate(inputs)}
+    for equation in jaxpr.eqns:
+        if used := [origins[id(atom)] for atom in equation.invars if id(atom) in origins]:
+            factors = [atom.aval.shape for atom in equation.invars if id(atom) not in origins]
+            if equation.primitive.name != "mul" or factors != [()]:
+                return False
+            origins[id(equation.outvars[0])] = used[0]
+    results = [origins.get(id(atom)) for atom in jaxpr.jaxpr.outvars]
+    return results == [*range(count), *[None] * (len(results) - count)]
 
 
 def narrowed_dtypes(jaxpr: Jaxpr) -> Iterator[Any]:
@@ -63,29 +90,33 @@ def same_constants(first: Jaxpr, second: Jaxpr) -> bool:
     )
 
 
-def without_rules(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
-    """The function of a closed jaxpr, with each custom rule replaced by its plain function."""
-    function: Callable[..., list[Any]] = core.jaxpr_as_fun(_stripped(jaxpr))
+def without_rules(jaxpr: Jaxpr, stops: bool = True) -> Callable[..., list[Any]]:
+    """The function of a closed jaxpr, with each custom rule replaced by its plain function.
+
+    Unless `stops`, every `stop_gradient` goes too.
+    """
+
+    def stripped(item: Any) -> Any:
+        if type(item) is tuple:
+            return tuple(map(stripped, item))
+        if isinstance(item, core.Jaxpr):
+            return item.replace(eqns=[stripped_equation(equation) for equation in item.eqns])
+        if isinstance(item, core.ClosedJaxpr):
+            return item.replace(jaxpr=stripped(item.jaxpr))
+        return item
+
+    def stripped_equation(equation: Equation) -> Equation:
+        if is_rule(equation):
+            params = {"call_jaxpr": stripped(equation.params["call_jaxpr"])}
+            return equation.replace(primitive=core.primitives.closed_call_p, params=params)
+        if equation.primitive.name == "stop_gradient" and not stops:
+            return equation.replace(primitive=core.primitives.copy_p)
+        if stops and not rules_in([equation]):
+            return equation
+        return equation.replace(params={k: stripped(v) for k, v in equation.params.items()})
+
+    function: Callable[..., list[Any]] = core.jaxpr_as_fun(stripped(jaxpr))
     return function
-
-
-def _stripped(item: Any) -> Any:
-    if type(item) is tuple:
-        return tuple(map(_stripped, item))
-    if isinstance(item, core.Jaxpr):
-        return item.replace(eqns=[_stripped_equation(equation) for equation in item.eqns])
-    if isinstance(item, core.ClosedJaxpr):
-        return item.replace(jaxpr=_stripped(item.jaxpr))
-    return item
-
-
-def _stripped_equation(equation: Equation) -> Equation:
-    if is_rule(equation):
-        params = {"call_jaxpr": _stripped(equation.params["call_jaxpr"])}
-        return equation.replace(primitive=core.primitives.closed_call_p, params=params)
-    if not rules_in([equation]):
-        return equation
-    return equation.replace(params={k: _stripped(v) for k, v in equation.params.items()})
 
 
 def is_rule(equation: Equation) -> bool:
@@ -104,8 +135,13 @@ def rules_in(eqns: Sequence[Equation]) -> list[Equation]:
 
 
 def rule_source(equation: Equation) -> str:
-    """A rule's function, as `name at file:line`."""
-    return str(equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info)
+    """A rule's function, as `name at file:line`. If a decorator hides it, where it is called."""
+    source = str(equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info)
+    name, _, place = source.partition(" at ")
+    if place.rpartition(":")[0].endswith(_DECORATORS):
+        call = re.match(r".*?:[\d:]+", source_info_util.summarize(equation.source_info))
+        return f"{name} at {call[0]}" if call else source
+    return source
 
 
 def rule_operands(equation: Equation) -> dict[int, str]:
