@@ -19,7 +19,7 @@ test: $(VENV)/.experiments $(VENV)/.dev ## Run the tests
 	$(RUN) -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-slow: $(VENV)/.experiments $(VENV)/.dev ## Run the long tests
-	$(RUN) -m pytest -q -m slow $(ARGS)
+	$(RUN) -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'slow or ci' $(ARGS)
 
 lint: $(VENV)/.experiments $(VENV)/.dev ## Run ruff and strict mypy
 	$(RUN) -m ruff check .

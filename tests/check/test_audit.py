@@ -134,6 +134,7 @@ def test_inexact_rules():
     assert row.norm_ratio == pytest.approx(0.25)
 
 
+@pytest.mark.ci
 def test_flax_and_equinox_models():
     model = nn.Sequential([nn.Dense(5), nn.relu, nn.Dense(2), good])
     params = model.init(jax.random.key(0), X)

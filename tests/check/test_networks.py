@@ -189,6 +189,7 @@ def test_integer_inputs_are_left_alone():
     assert [row.leaf for row in jn.check_layer(net, initialised(net, ids), ids).rows] == ["table"]
 
 
+@pytest.mark.ci
 def test_extreme_inputs():
     logits = jnp.array([[1e4, -1e4, 0.0], [30.0, -30.0, 12.0]])
     for layer in (jn.Sigmoid(), jn.Tanh(), jn.Softmax()):

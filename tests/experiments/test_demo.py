@@ -1,8 +1,11 @@
 import re
 
+import pytest
+
 from experiments import demo
 
 
+@pytest.mark.ci
 def test_reports_the_gradients_then_reaches_96_percent_three_times(capsys):
     demo.main()
     report, results = capsys.readouterr().out.split("Training on")

@@ -61,6 +61,7 @@ def test_one_random_layer(kind, seed):
 
 
 @pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.ci
 def test_a_random_block(seed):
     rng = np.random.default_rng(seed)
     winograd, pooled = divmod(seed % 4, 2)

@@ -46,6 +46,7 @@ def test_extreme_and_missing_values(kind):
 
 
 @pytest.mark.parametrize("kind", DRAW)
+@pytest.mark.ci
 def test_bfloat16_follows_float32(kind):
     layer, params, x = random_case(kind, 0, jnp.bfloat16)
     half = params, x, random_dy(layer, params, x)

@@ -2,9 +2,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.train.problems import ROOT
 
 
+@pytest.mark.ci
 def test_on_four_virtual_devices():
     """The number of devices is fixed when JAX starts, so these tests get a process of their own."""
     result = subprocess.run(

@@ -60,6 +60,7 @@ def swapped(**layers):
         replace(mlp(), loss=Smoothed()),
     ],
 )
+@pytest.mark.ci
 def test_a_changed_network_or_loss_shows(other):
     assert differences(of_objective(mlp()), of_objective(other), X) == ["objective"]
 
@@ -74,6 +75,7 @@ def test_an_objective_may_need_its_own_batch_size():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.ci
 def test_other_rounding_does_not_show(dtype):
     @jn.Stateful
     def automatic(params, batch, mode):

@@ -203,6 +203,7 @@ def test_bad_data_is_named(data, message):
         jn.evaluate(DESCENT.objective, start(), data)
 
 
+@pytest.mark.ci
 def test_other_forms_of_the_same_targets_give_the_same_run():
     run, history = jn.fit(DESCENT, start(), (X, LABELS[:, None].astype(float)), epochs=1)
     assert_close(history, jn.fit(DESCENT, start(), DATA, epochs=1)[1])

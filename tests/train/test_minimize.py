@@ -70,6 +70,7 @@ def weighted_logistic(theta, batch):
     return jnp.mean(weight * (jnp.logaddexp(0, z) - y * z))
 
 
+@pytest.mark.ci
 def test_the_verdict_holds_at_any_scale_under_jit_and_vmap():
     rng = np.random.default_rng(1)
     units = np.r_[np.ones((20, 3)), 10 ** rng.uniform(-6, 6, (40, 3))]

@@ -4,10 +4,13 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 import jaxnet as jn
 from tests.train.problems import IMAGES, LABELS, ROOT, assert_close, assert_identical, cnn
 
 
+@pytest.mark.ci
 def test_two_processes_train_one_model(tmp_path):
     """Each has two devices and a folder of its own, as on machines that share no disk."""
     with socket.create_server(("127.0.0.1", 0)) as free:
