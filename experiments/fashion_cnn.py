@@ -3,7 +3,6 @@
 The last 5,000 training images are held out: judge a change of settings by those, with --no-test.
 """
 
-import argparse
 import math
 import time
 
@@ -12,7 +11,8 @@ import numpy as np
 import optax
 
 import jaxnet as jn
-from experiments.data import DataError, Examples, fashion_mnist
+from experiments.data import Examples
+from experiments.fashion_options import options_and_data
 
 
 def block(features: int, kernel: int) -> list[jn.Layer]:
@@ -30,7 +30,7 @@ NET = jn.chain(
     jn.Dropout(0.2),
     jn.Dense(10),
 )
-HELD_OUT, BATCH_SIZE, EPOCHS = 5000, 64, 40
+BATCH_SIZE, EPOCHS = 64, 40
 PEAK_RATE, L2, SMOOTHING, SHIFT = 0.03, 5e-4, 0.1, 1
 
 
@@ -75,21 +75,9 @@ def train(examples: Examples, validation: Examples, epochs: int, seed: int) -> j
 
 def main(argv: list[str] | None = None) -> None:
     """Print the validation accuracy after each epoch, and the test accuracy after the last."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", help="where the four files are, gzipped or unpacked")
-    parser.add_argument("--epochs", type=int, default=EPOCHS, help="default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
-    parser.add_argument("--no-test", action="store_true", help="leave the test images unseen")
-    options = parser.parse_args(argv)
-    if options.epochs < 1:
-        parser.error(f"--epochs is {options.epochs}, expected at least 1")
-    try:
-        (x, y), test = fashion_mnist(options.folder)
-    except DataError as error:
-        parser.exit(1, f"error: {error}\n")
-    cut = len(x) - min(HELD_OUT, len(x) // 2)
-    run = train((x[:cut], y[:cut]), (x[cut:], y[cut:]), options.epochs, options.seed)
-    if not options.no_test:
+    options, sets = options_and_data(__doc__, EPOCHS, argv)
+    run = train(sets["train"], sets["validation"], options.epochs, options.seed)
+    if test := sets.get("test"):
         print(f"Test accuracy: {accuracy(run, test):.2%} of {len(test[1]):,} images")
 
 

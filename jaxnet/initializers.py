@@ -1,8 +1,8 @@
 """Starting values for parameters, with the signature of `jax.nn.initializers`."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -20,7 +20,7 @@ Initializer: TypeAlias = Callable[[Array, Any, Any], Array]
 @dataclass(frozen=True)
 class _HeUniform:
     def __call__(self, key: Array, shape: Sequence[int], dtype: Any = float) -> Array:
-        return _draw(jax.nn.initializers.he_uniform(), key, shape, dtype)
+        return _uniform(math.sqrt(6 / math.prod(shape[:-1])), key, shape, dtype)
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,7 @@ class _SymmetricUniform:
     delta: float
 
     def __call__(self, key: Array, shape: Sequence[int], dtype: Any = float) -> Array:
-        uniform = partial(jax.random.uniform, minval=-self.delta, maxval=self.delta)
-        return _draw(uniform, key, shape, dtype)
+        return _uniform(self.delta, key, shape, dtype)
 
 
 HE_UNIFORM: Initializer = _HeUniform()
@@ -46,7 +45,10 @@ def symmetric_uniform(delta: float | Array) -> Initializer:
     return _SymmetricUniform(float(delta))
 
 
-def _draw(initializer: Initializer, key: Array, shape: Sequence[int], dtype: Any) -> Array:
+def _uniform(delta: float, key: Array, shape: Sequence[int], dtype: Any) -> Array:
     """Draw in at least float32: bfloat16 draws take only 128 values, whose mean is below 0."""
     dtype = jax.dtypes.canonicalize_dtype(dtype)
-    return initializer(key, shape, jnp.promote_types(dtype, jnp.float32)).astype(dtype)
+    wide = jnp.promote_types(dtype, jnp.float32)
+    # A draw with four axes takes seconds to compile, and gives the same numbers as a flat one.
+    flat = jax.random.uniform(key, (math.prod(shape),), wide, -delta, delta)
+    return flat.reshape(shape).astype(dtype)

@@ -46,7 +46,10 @@ def first_epoch(work: Workload) -> float:
     data = replace(work, examples=60_000).data()
     jax.clear_caches()
     began = time.perf_counter()
-    jn.fit(*with_jax.set_up(work), data, epochs=1, progress=False)
+    descent, _ = with_jax.set_up(work)
+    assert isinstance(descent.objective, jn.Objective)
+    params = descent.objective.net.init(jax.random.key(0), data[0][:1])
+    jn.fit(descent, descent.init(params, jax.random.key(1)), data, epochs=1, progress=False)
     return time.perf_counter() - began
 
 

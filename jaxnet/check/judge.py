@@ -151,7 +151,9 @@ class Judge:
         return Finding(verdict, entry, claim, trial, reason, resolution=seen)
 
     def _beside_kink(self, entry: int, trial: Trial) -> bool:
-        """Whether a kink lies so close that it passed for noise, and made the bound wide."""
+        """Whether a kink or a leap is so close that it passed for noise and widened the bound."""
+        if trial.claimed == 0 and trial.is_terraced:
+            return True
         line = Line(self.formula.site, axis(entry), self.formula.values)
         reach = self.own.machine.eps**0.5 * float(self.own.sizes[entry])
         sides = (self.formula.at(line.point(t))[entry] for t in (reach, -reach))

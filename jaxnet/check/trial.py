@@ -52,6 +52,15 @@ class Trial:
         return bool(moving and ladder.estimate(samples).noise > samples.eps**0.5 * size)
 
     @property
+    def is_terraced(self) -> bool:
+        """Whether the output stands still and then leaps, by far more than rounding would."""
+        samples = self.samples
+        leaps = np.abs(samples.quotients * samples.steps)[~samples.still]
+        leaps = leaps[np.isfinite(leaps)]
+        flat = samples.still[:, 0].all() and len(leaps)
+        return bool(flat and leaps.min() > ladder.FEATURE * samples.size)
+
+    @property
     def faintest(self) -> float:
         """The slope that moves the output by a few roundings before the function bends away."""
         samples = self.samples
@@ -167,7 +176,8 @@ def _on_average(line: Line, claim: Claim, found: Trial) -> Verdict:
     miss = abs(slopes[:count].mean() - line.central(step))
     if not (among and miss <= noise + error + tolerance):
         return "wrong"
-    return "inconclusive" if np.median(bends) > tolerance + np.ptp(slopes) / 10 else "ok"
+    ripples = np.median(bends) > tolerance + np.abs(slopes).max() / 4
+    return "inconclusive" if ripples else "ok"
 
 
 def _roughness_of_rival(found: Trial, tolerance: float) -> float:
