@@ -26,10 +26,11 @@ def main() -> None:
                 [checker(*pair.build(bug, dtype, seed)) for pair in PAIRS] for bug in (True, False)
             )
             both = sum(pair == ("wrong", "ok") for pair in zip(wrong, right, strict=True))
-            counts = wrong.count("wrong"), right.count("wrong"), right.count("inconclusive"), both
+            undecided = len(PAIRS) - right.count("ok") - right.count("wrong")
+            counts = wrong.count("wrong"), right.count("wrong"), undecided, both
             rows.append([name, *counts, round(time.perf_counter() - began)])
         print(f"{len(PAIRS)} wrong and {len(PAIRS)} right rules in {dtype}:")
-        style.table(["", "caught", "false alarms", "inconclusive", "told apart", "seconds"], rows)
+        style.table(["", "caught", "false alarms", "undecided", "told apart", "seconds"], rows)
 
 
 if __name__ == "__main__":

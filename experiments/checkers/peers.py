@@ -34,6 +34,8 @@ def by_jax(f: Any, args: tuple[Any, ...]) -> str:
 
 def by_torch(f: Any, args: tuple[Any, ...]) -> str:
     """`gradcheck` on the very same function and rule, wrapped as an `autograd.Function`."""
+    if sum(arg.size for arg in args) > 10_000:  # it builds whole Jacobians, on failing in any mode
+        return "too large"
     value, pull = jax.jit(f), jax.jit(lambda g, *args: jax.vjp(f, *args)[1](g))
 
     def forward(context: Any, *tensors: Any) -> Any:
@@ -46,9 +48,7 @@ def by_torch(f: Any, args: tuple[Any, ...]) -> str:
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     wrapped: Any = type("Rule", (torch.autograd.Function,), methods)
     tensors = [_tensor(arg).requires_grad_() for arg in args]
-    # By default it builds the whole Jacobian, which for the largest inputs would take gigabytes.
-    fast = sum(arg.size for arg in args) > 5000
-    passed = torch.autograd.gradcheck(wrapped.apply, tensors, raise_exception=False, fast_mode=fast)
+    passed = torch.autograd.gradcheck(wrapped.apply, tensors, raise_exception=False)
     return "ok" if passed else "wrong"
 
 
