@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxnet.core import (
@@ -17,6 +18,7 @@ from jaxnet.core import (
     Mode,
     Params,
     child_key,
+    is_builtin,
     run_backward,
     run_forward,
     snake_name,
@@ -37,12 +39,17 @@ class Chain(Layer):
 
     def init(self, key: Array, x: Tree) -> Params:
         params = {}
-        for name, layer in self.children:
+        for position, (name, layer) in enumerate(self.children):
             with inside(name):
                 layer.check_input(x)
                 x = jax.tree.map(jnp.asarray, x)
                 params[name] = layer.init(child_key(key, name), x)
-                x = layer(params[name], x, Mode(key, layer.init_state(params[name])))
+                arguments = params[name], x, Mode(key, layer.init_state(params[name]))
+                if all(_goes_by_shape(later) for _, later in self.children[position:]):
+                    y = jax.eval_shape(layer, *arguments)  # spares compiling each operation
+                    x = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), y)
+                else:
+                    x = layer(*arguments)
         return without_empty(params)
 
     def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Any]:
@@ -145,6 +152,11 @@ def leaf_layers(net: Chain) -> dict[str, Layer]:
         else:
             found[name] = layer
     return found
+
+
+def _goes_by_shape(layer: Layer) -> bool:
+    """Whether `init` is known to ignore the values of its input, as a user's might not."""
+    return is_builtin(layer) and not isinstance(layer, Chain)
 
 
 def require_layer(name: str, layer: object) -> None:

@@ -36,6 +36,7 @@ class Claim:
         noise: Each entry's rounding error, as measured.
         tolerance: How far each entry may lie from the truth.
         eps: The precision to which the rule is held.
+        seconded: Whether autodiff gives the same for every entry.
     """
 
     site: Site
@@ -44,6 +45,7 @@ class Claim:
     noise: Vector
     tolerance: Vector
     eps: float
+    seconded: bool
 
     def at(self, x: Vector) -> Vector:
         """The rule's gradient at a point nearby."""
@@ -96,11 +98,11 @@ def measure_gradients(own: Site, sharp: Site, other_cotangent: Vector) -> Gradie
             return site.gradient(rule, x, cotangent) - (truth(x, cotangent) if truth else 0)
 
         allowed = allowed + site.machine.inputs.spacing(np.zeros_like(values))  # underflow
-        settled = (np.abs(values - autodiff) <= allowed).all()
+        settled = bool((np.abs(values - autodiff) <= allowed).all())
         # Untraced code may round to float32 inside, unseen.
         finest = max(site.machine.eps, rule.eps) if rule.jaxpr else eps
         noise = np.zeros_like(values) if settled else rounding_noise(site, error, finest)
-        return Claim(site, rule, values, noise, allowed + noise, eps)
+        return Claim(site, rule, values, noise, allowed + noise, eps, settled)
 
     eps = max(own.machine.eps, rule.eps)
     wide_rule = sharp.machine.rule if sharp is not own else None

@@ -90,7 +90,8 @@ def try_claim(
         return Trial(verdict, claimed, slope, bound, kink, samples, step)
 
     quick = trial("ok", line.short_ladder())
-    sharp = site.machine.eps**0.5 * length(claim.values[direction.entries] * direction.values)
+    enough = max(site.machine.eps**0.5, 1e-5 if claim.seconded else 0)  # autodiff did the rest
+    sharp = enough * length(claim.values[direction.entries] * direction.values)
     if quick.bound + quick.kink <= sharp + tolerance and not quick.excludes(claimed):
         return quick
     costly = len(site.x) + len(site.y) > COSTLY
