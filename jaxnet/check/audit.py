@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 import jax
@@ -156,9 +157,9 @@ def _check_rule(
     rows = []
     for call in log.calls():
         arrays = dict(enumerate(map(_cast, (v.array for v in call), jaxprs.operand_types(rule))))
-        floats = {i: arrays.pop(i) for i in names}
+        live = [i for i in names if call[i].live]
         reached = any(value.live for value in call)
-        for row in _attempt(name, subjects, floats, arrays, seed):
+        for row in _attempt(name, subjects, arrays, [list(names), live], seed):
             if row.path:
                 position = row.path[0].key
                 row = replace(row, path=(SequenceKey(position - min(names)),), leaf=names[position])
@@ -174,10 +175,17 @@ def _check_rule(
     return rows
 
 
-def _attempt(name: str, subjects: list[Subject], floats: Tree, fixed: Tree, seed: int) -> list[Row]:
-    """Rows by reverse mode or else, for a rule that JAX cannot transpose, by forward mode."""
+def _attempt(
+    name: str, subjects: list[Subject], arrays: dict[int, Any], choices: list[list[int]], seed: int
+) -> list[Row]:
+    """Rows by the first mode and the first choice of operands that the rule allows.
+
+    JAX cannot transpose every rule, and some refuse a gradient for some of their operands.
+    """
     errors = []
-    for subject in subjects:
+    for chosen, subject in product(filter(None, choices), subjects):
+        floats = {i: arrays[i] for i in chosen}
+        fixed = {i: array for i, array in arrays.items() if i not in chosen}
         try:
             return check(name, subject, floats, fixed, seed)
         except Exception as error:  # one rule that cannot run must not hide the others

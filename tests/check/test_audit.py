@@ -168,3 +168,17 @@ def test_rules_that_a_decorator_names_alike_stay_apart():
 
 def test_a_python_float_beside_arrays_is_a_setting():
     assert jn.audit(lambda x, rate: good(x) if rate > 0 else x, X, 0.5)
+
+
+def test_a_rule_that_refuses_one_gradient_is_checked_for_the_others():
+    power = jax.custom_jvp(lambda x, p: x**p)
+
+    def jvp(primals, tangents):
+        if not isinstance(tangents[1], jax.custom_derivatives.SymbolicZero):
+            raise NotImplementedError("no gradient for the exponent")
+        x, p = primals
+        return x**p, tangents[0] * p * x ** (p - 1)
+
+    power.defjvp(jvp, symbolic_zeros=True)
+    (row,) = jn.audit(lambda x: power(x, jnp.float32(1.5)), abs(X)).rows
+    assert (row.leaf, row.verdict) == ("x", "ok")
