@@ -19,10 +19,10 @@ KINDS = {  # batch size, learning rate, epochs
 }
 
 
-def train(kind: str, data: Splits, seed: int = 0) -> tuple[float, float, float]:
+def train(kind: str, data: Splits) -> tuple[float, float, float]:
     """The last epoch's loss, the test accuracy and the seconds, compilation included."""
     (batch_size, rate, epochs), (training, (x_test, y_test)) = KINDS[kind], data
-    init_key, run_key = jax.random.split(jax.random.key(seed))
+    init_key, run_key = jax.random.split(jax.random.key(0))
     descent = jn.Descent(OBJECTIVE, optax.sgd(rate), batch_size=batch_size)
     run = descent.init(NET.init(init_key, x_test[:1]), run_key)
     began = time.perf_counter()

@@ -158,8 +158,9 @@ def _check_rule(
     for call in log.calls():
         arrays = dict(enumerate(map(_cast, (v.array for v in call), jaxprs.operand_types(rule))))
         live = [i for i in names if call[i].live]
+        choices = [list(names), live] if 0 < len(live) < len(names) else [list(names)]
         reached = any(value.live for value in call)
-        for row in _attempt(name, subjects, arrays, [list(names), live], seed):
+        for row in _attempt(name, subjects, arrays, choices, seed):
             if row.path:
                 position = row.path[0].key
                 row = replace(row, path=(SequenceKey(position - min(names)),), leaf=names[position])
@@ -183,7 +184,7 @@ def _attempt(
     JAX cannot transpose every rule, and some refuse a gradient for some of their operands.
     """
     errors = []
-    for chosen, subject in product(filter(None, choices), subjects):
+    for chosen, subject in product(choices, subjects):
         floats = {i: arrays[i] for i in chosen}
         fixed = {i: array for i, array in arrays.items() if i not in chosen}
         try:

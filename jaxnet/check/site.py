@@ -109,10 +109,14 @@ def same_output(own: Site, other: Site) -> bool:
         return False
     for leaf in ours:
         a, b = own.y[leaf.span], other.y[leaf.span]
-        size = np.abs(b[np.isfinite(b)]).max(initial=0)
-        if not np.allclose(a, b, rtol=0, atol=own.machine.eps**0.5 * size):
+        if not np.allclose(a, b, rtol=0, atol=own.machine.eps**0.5 * largest_finite(b)):
             return False
     return True
+
+
+def largest_finite(values: Vector) -> float:
+    """The size of the largest finite entry, or 0 if there is none."""
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
 def _site(machine: Machine, args: Tree, fixed: Tree) -> Site:

@@ -5,7 +5,7 @@ import numpy as np
 from jaxnet.check.layout import Vector
 from jaxnet.check.machine import Subject
 from jaxnet.check.report import Row
-from jaxnet.check.site import Site, own_site
+from jaxnet.check.site import Site, largest_finite, own_site
 
 
 def disagreement(name: str, own: Site, sharp: Site) -> Row | None:
@@ -30,22 +30,18 @@ def _compare(name: str, own: Site, other: Vector, words: str) -> Row | None:
     eps, inputs = own.machine.eps, own.machine.inputs
     gaps = np.where(other == own.y, 0, np.nan_to_num(np.abs(other - own.y), nan=np.inf))
     for leaf in own.machine.outputs.leaves:
-        gaps[leaf.span] -= eps**0.5 * _largest(own.y[leaf.span])
+        gaps[leaf.span] -= eps**0.5 * largest_finite(own.y[leaf.span])
     if (gaps <= 0).all():
         return None
     rng = np.random.default_rng(0)
     points = (own.x * (1 + 2 * eps * rng.uniform(-1, 1, len(own.x))) for _ in range(4))
-    noise = max(_largest(own.output(inputs.rounded(x)) - own.y) for x in points)
-    if gaps.max() <= 4 * (noise + eps * max(_largest(own.x), 1)):
+    noise = max(largest_finite(own.output(inputs.rounded(x)) - own.y) for x in points)
+    if gaps.max() <= 4 * (noise + eps * max(largest_finite(own.x), 1)):
         return None
     worst = int(gaps.argmax())
     where = list(own.machine.outputs.leaf_at(worst).index(worst)) or ""
     values = f"output{where} is {own.y[worst]:.6g} against {other[worst]:.6g}"
     return Row("wrong", name, leaf="output", hint=f"{words}: {values}")
-
-
-def _largest(values: Vector) -> float:
-    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
 _OTHER_FORWARD = "the function's value differs from the one that its fwd or jvp rule returns"
