@@ -1,32 +1,32 @@
 """Neural networks with hand-written gradients, and a checker for any gradient in JAX."""
 
 from jaxnet import octave
-from jaxnet.autodiff import custom_vjp
 from jaxnet.check.audit import audit
 from jaxnet.check.functions import check_grad, check_jvp, check_vjp
 from jaxnet.check.networks import check_layer, check_objective
 from jaxnet.check.numerical import NumericalEstimate, numerical_estimate, numerical_grad
-from jaxnet.check.report import GradientError, Report, Row
-from jaxnet.core import Layer, LayerError, Mode
-from jaxnet.initializers import symmetric_uniform
+from jaxnet.check.reports.report import GradientError, Report, Row
+from jaxnet.core.autodiff import custom_vjp
+from jaxnet.core.chain import Chain, chain
+from jaxnet.core.layer import Layer, LayerError, Mode
+from jaxnet.core.loss import Loss
+from jaxnet.core.trace import LayerTrace
 from jaxnet.layers.activations import Gelu, LeakyRelu, Relu, Sigmoid, Softmax, Tanh
 from jaxnet.layers.conv import Conv
 from jaxnet.layers.dense import Dense, Flatten
 from jaxnet.layers.dropout import Dropout
-from jaxnet.layers.norm import BatchNorm, LayerNorm
-from jaxnet.layers.pooling import MaxPool, MeanPool, PyramidPool
-from jaxnet.layers.residual import Residual
-from jaxnet.losses import (
+from jaxnet.layers.initializers import symmetric_uniform
+from jaxnet.layers.losses import (
     BinaryCrossEntropy,
     CrossEntropy,
-    Loss,
     MeanSquaredError,
     SigmoidCrossEntropy,
     SoftmaxCrossEntropy,
 )
-from jaxnet.network import Chain, chain
+from jaxnet.layers.norm import BatchNorm, LayerNorm
+from jaxnet.layers.pooling import MaxPool, MeanPool, PyramidPool
+from jaxnet.layers.residual import Residual
 from jaxnet.objective import Objective
-from jaxnet.trace import LayerTrace
 from jaxnet.train.descent import Descent
 from jaxnet.train.evaluate import evaluate, predict
 from jaxnet.train.fit import fit

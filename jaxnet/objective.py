@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.core import Layer, Mode, Params, is_builtin, run_backward, run_forward
+from jaxnet.core.chain import require_layer
+from jaxnet.core.layer import Layer, Mode, Params, is_builtin, run_backward, run_forward
+from jaxnet.core.loss import Loss
+from jaxnet.core.trace import LayerTrace, trace
+from jaxnet.core.trees import Tree, cast_like, is_inexact, mismatch, widen
+from jaxnet.core.validate import count_examples, require_finite, require_number
 from jaxnet.fast.choose import fastest
-from jaxnet.losses import Loss
-from jaxnet.network import require_layer
-from jaxnet.trace import LayerTrace, trace
-from jaxnet.trees import Tree, cast_like, is_inexact, mismatch, widen
-from jaxnet.validate import count_examples, require_finite, require_number
 
 Batch: TypeAlias = Any
 """For an `Objective`, the pair `(x, target)`. Every array has one row per example."""

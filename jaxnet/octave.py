@@ -15,10 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet.core import Layer, Params
+from jaxnet.core.chain import Chain, leaf_layers, require_layer
+from jaxnet.core.layer import Layer, Params
+from jaxnet.core.trees import is_array
 from jaxnet.layers.dense import Dense
-from jaxnet.network import Chain, leaf_layers, require_layer
-from jaxnet.trees import is_array
 
 __all__ = ["from_thetas", "roll", "to_thetas", "unroll"]
 

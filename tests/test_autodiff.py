@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxnet as jn
-from jaxnet.autodiff import value_function
+from jaxnet.core.autodiff import value_function
 
 X = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
 

@@ -42,4 +42,4 @@ def test_imports_run_one_way():
         needs[module] |= {name for direct in needs[module] for name in needs[direct]}
         if module.startswith(("jaxnet.train.", "jaxnet.check.")):
             assert not [name for name in needs[module] if name.startswith("jaxnet.layers.")]
-    assert "jaxnet.core" in needs["jaxnet.train.fit"]
+    assert "jaxnet.core.layer" in needs["jaxnet.train.fit"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxnet as jn
-from jaxnet.initializers import HE_UNIFORM
+from jaxnet.layers.initializers import HE_UNIFORM
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import SequenceKey
 
-from jaxnet import jaxprs
+from jaxnet.check.access.compiled import Subject, settings
+from jaxnet.check.access.point import widened
+from jaxnet.check.access.pullbacks import forward_mode, reverse_mode
 from jaxnet.check.engine import check
-from jaxnet.check.machine import Subject, settings
-from jaxnet.check.pullbacks import forward_mode, reverse_mode
-from jaxnet.check.report import Report, Row, conclude, excuse, inexact_names
-from jaxnet.check.site import widened
-from jaxnet.jaxprs import Equation, Value
-from jaxnet.trees import Tree, is_array, is_inexact, split
+from jaxnet.check.programs import jaxprs
+from jaxnet.check.programs.jaxprs import Equation, Value
+from jaxnet.check.reports.report import Report, Row, conclude, excuse, inexact_names
+from jaxnet.core.trees import Tree, is_array, is_inexact, split
 
 CALLS = 16
 """A rule in a loop is checked on at most this many evenly spaced calls, and the extreme ones."""

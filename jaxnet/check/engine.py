@@ -7,15 +7,15 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxnet.check.differences import length
-from jaxnet.check.hints import Evidence, hint
-from jaxnet.check.judge import Finding, Judge
-from jaxnet.check.layout import Leaf, Vector
-from jaxnet.check.machine import Subject
-from jaxnet.check.report import Row
-from jaxnet.check.site import Site, own_site, wide_site
-from jaxnet.check.values import disagreement
-from jaxnet.trees import Tree, is_traced
+from jaxnet.check.access.compiled import Subject
+from jaxnet.check.access.layout import Leaf, Vector
+from jaxnet.check.access.point import Site, own_site, wide_site
+from jaxnet.check.reports.hints import Evidence, hint
+from jaxnet.check.reports.report import Row
+from jaxnet.check.slopes.differences import length
+from jaxnet.check.verdicts.judge import Finding, Judge
+from jaxnet.check.verdicts.values import disagreement
+from jaxnet.core.trees import Tree, is_traced
 
 
 def check(

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
+from jaxnet.check.access.compiled import Subject, is_narrowed, trace
+from jaxnet.check.access.layout import combine, partition
+from jaxnet.check.access.pullbacks import Function, forward_mode, gradients_for, reverse_mode
 from jaxnet.check.engine import check
-from jaxnet.check.layout import combine, partition
-from jaxnet.check.machine import Subject, is_narrowed, trace
-from jaxnet.check.pullbacks import Function, forward_mode, gradients_for, reverse_mode
-from jaxnet.check.report import Report, Row, conclude, excuse, inexact_names
-from jaxnet.trees import Tree
+from jaxnet.check.reports.report import Report, Row, conclude, excuse, inexact_names
+from jaxnet.core.trees import Tree
 
 
 def check_grad(

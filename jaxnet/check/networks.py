@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, keystr
 
+from jaxnet.check.access.compiled import Subject, settings
+from jaxnet.check.access.layout import combine, partition
+from jaxnet.check.access.pullbacks import gradients_for
 from jaxnet.check.engine import check
-from jaxnet.check.layout import combine, partition
-from jaxnet.check.machine import Subject, settings
-from jaxnet.check.pullbacks import gradients_for
-from jaxnet.check.report import Report, Row, conclude, excuse, inexact_names
-from jaxnet.core import Layer, Mode, Params, is_builtin, run_backward, run_forward, snake_name
-from jaxnet.losses import Loss
-from jaxnet.network import Chain, require_layer
+from jaxnet.check.reports.report import Report, Row, conclude, excuse, inexact_names
+from jaxnet.core.chain import Chain, require_layer
+from jaxnet.core.layer import Layer, Mode, Params, is_builtin, run_backward, run_forward, snake_name
+from jaxnet.core.loss import Loss
+from jaxnet.core.trace import named_layers, trace
+from jaxnet.core.trees import Tree, is_inexact, refill
 from jaxnet.objective import Batch, Objective, run_loss, run_loss_backward, unpack
-from jaxnet.trace import named_layers, trace
-from jaxnet.trees import Tree, is_inexact, refill
 
 
 def check_layer(

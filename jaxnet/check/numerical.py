@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet import jaxprs
-from jaxnet.check import ladder
+from jaxnet.check.access.compiled import settings, trace
+from jaxnet.check.access.layout import Leaf, Vector, partition
+from jaxnet.check.access.point import Site, own_site, wide_site
+from jaxnet.check.access.pullbacks import Function, reverse_mode
 from jaxnet.check.functions import as_called, scalar_function
-from jaxnet.check.layout import Leaf, Vector, partition
-from jaxnet.check.machine import settings, trace
-from jaxnet.check.pullbacks import Function, reverse_mode
-from jaxnet.check.site import Site, own_site, wide_site
-from jaxnet.trees import Tree, float_info, is_traced, refill
+from jaxnet.check.programs import jaxprs
+from jaxnet.check.slopes import ladder
+from jaxnet.core.trees import Tree, float_info, is_traced, refill
 
 _BATCH_ENTRIES = 2**20
 """A batch of evaluations holds at most this many parameters, or one copy of them."""

@@ -7,11 +7,11 @@ from typing import TypeAlias
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.core import Layer, Mode, Params, is_builtin
+from jaxnet.core.chain import Chain
+from jaxnet.core.layer import Layer, Mode, Params, is_builtin
 from jaxnet.fast.conv import BatchLastConv
 from jaxnet.fast.pixels import apart
 from jaxnet.fast.pooling import BatchLastMaxPool, BatchLastMeanPool
-from jaxnet.network import Chain
 
 Children: TypeAlias = list[tuple[str, Layer]]
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxnet.core import Layer, Mode, Params, is_builtin
+from jaxnet.core.layer import Layer, Mode, Params, is_builtin
+from jaxnet.core.loss import Loss
+from jaxnet.core.trees import Tree, is_array, is_traced
 from jaxnet.fast.batch_last import with_batch_last
 from jaxnet.fast.chunks import count_chunks, in_chunks, is_per_example
-from jaxnet.losses import Loss
-from jaxnet.trees import Tree, is_array, is_traced
 
 FEWEST_IMAGES = 4
 """With fewer, the batch axis is too short to be the innermost loop."""

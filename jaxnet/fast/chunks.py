@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.core import Layer, Mode, Params, is_builtin, run_forward
-from jaxnet.network import Chain
-from jaxnet.trees import Tree, cast_like, widen
-from jaxnet.validate import count_examples
+from jaxnet.core.chain import Chain
+from jaxnet.core.layer import Layer, Mode, Params, is_builtin, run_forward
+from jaxnet.core.trees import Tree, cast_like, widen
+from jaxnet.core.validate import count_examples
 
 CHUNK_BYTES = 8 * 2**20
 """About how much the forward pass of one chunk should save."""

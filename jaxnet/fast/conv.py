@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnet.core import Layer, Mode, Params
+from jaxnet.core.layer import Layer, Mode, Params
+from jaxnet.core.slides import Slide, Sliding
+from jaxnet.core.trees import widen
 from jaxnet.fast.pixels import PixelMap, apart
 from jaxnet.fast.pooling import first_max
-from jaxnet.slides import Slide, Sliding
-from jaxnet.trees import widen
 
 WINOGRAD_CHANNELS = 24
 """From this many channels in and out, Winograd's cheaper products repay its additions."""

@@ -19,11 +19,10 @@ import optax
 from jax import Array, lax
 from jax.tree_util import DictKey
 
-from jaxnet import jaxprs
-from jaxnet.core import Layer, Mode, Params, is_builtin, snake_name
-from jaxnet.network import Chain
+from jaxnet.core.chain import Chain
+from jaxnet.core.layer import Layer, Mode, Params, is_builtin, snake_name
+from jaxnet.core.trees import Tree, is_array
 from jaxnet.objective import Objective
-from jaxnet.trees import Tree, is_array
 
 LARGEST_BATCH = 12
 """Beyond this, a step does enough work for each pass over the weights."""
@@ -115,7 +114,7 @@ def _is_plain_sgd(optimizer: Any, params: Params) -> bool:
     """Whether each update is its own gradient times a number that depends on the state alone."""
     state, count = jax.eval_shape(optimizer.init, params), len(jax.tree.leaves(params))
     jaxpr = jax.make_jaxpr(_update, static_argnums=0)(optimizer, params, params, 0.0, state)
-    return jaxprs.only_scales(jaxpr, count, ignored=count + 1)
+    return _only_scales(jaxpr, count, ignored=count + 1)
 
 
 def _update(optimizer: Any, grads: Params, params: Params, value: Array, state: Tree) -> Any:
@@ -133,3 +132,20 @@ def _with_w(params: Params, name: str, w: Array) -> Params:
 def _is(layer: Layer, kind: str) -> bool:
     """Whether `layer` is the built-in one of that name. Training does not import the layers."""
     return is_builtin(layer) and snake_name(layer) == kind
+
+
+def _only_scales(jaxpr: Any, count: int, ignored: int) -> bool:
+    """Whether the first `count` results are the first `count` inputs, each times one number.
+
+    Nothing else may depend on those inputs, nor on the `ignored` ones that follow them.
+    """
+    inputs = jaxpr.jaxpr.invars[: count + ignored]
+    origins = {id(variable): position for position, variable in enumerate(inputs)}
+    for equation in jaxpr.eqns:
+        if used := [origins[id(atom)] for atom in equation.invars if id(atom) in origins]:
+            factors = [atom.aval.shape for atom in equation.invars if id(atom) not in origins]
+            if equation.primitive.name != "mul" or factors != [()]:
+                return False
+            origins[id(equation.outvars[0])] = used[0]
+    results = [origins.get(id(atom)) for atom in jaxpr.jaxpr.outvars]
+    return results == [*range(count), *[None] * (len(results) - count)]

@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnet.core import Layer, Mode, Params
-from jaxnet.trees import Tree, widen
+from jaxnet.core.layer import Layer, Mode, Params
+from jaxnet.core.trees import Tree, widen
 
 
 @dataclass(frozen=True)

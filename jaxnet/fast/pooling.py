@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.core import Layer, Mode, Params
+from jaxnet.core.layer import Layer, Mode, Params
+from jaxnet.core.slides import Slide, Sliding
 from jaxnet.fast.pixels import PixelMap, across, apart, down, read, terms, total
-from jaxnet.slides import Slide, Sliding
 
 
 @dataclass(frozen=True)

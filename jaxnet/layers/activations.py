@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnet.core import FloatLayer, Mode, Params
-from jaxnet.trees import widen
-from jaxnet.validate import require_number
+from jaxnet.core.layer import FloatLayer, Mode, Params
+from jaxnet.core.trees import widen
+from jaxnet.core.validate import require_number
 
 
 @dataclass(frozen=True)

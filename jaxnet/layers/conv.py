@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnet.core import Layer, Mode, Params
+from jaxnet.core.layer import Layer, Mode, Params
+from jaxnet.core.slides import Slide
+from jaxnet.core.validate import require_count
 from jaxnet.fast.conv import BatchLastConv
-from jaxnet.initializers import HE_UNIFORM, ZEROS, Initializer
+from jaxnet.layers.initializers import HE_UNIFORM, ZEROS, Initializer
 from jaxnet.layers.windows import (
     ImageLayer,
     Padding,
@@ -22,8 +24,6 @@ from jaxnet.layers.windows import (
     settle_sizes,
     slide_over,
 )
-from jaxnet.slides import Slide
-from jaxnet.validate import require_count
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.core import FloatLayer, Layer, LayerError, Mode, Params
-from jaxnet.initializers import HE_UNIFORM, ZEROS, Initializer
-from jaxnet.validate import require_count
+from jaxnet.core.layer import FloatLayer, Layer, LayerError, Mode, Params
+from jaxnet.core.validate import require_count
+from jaxnet.layers.initializers import HE_UNIFORM, ZEROS, Initializer
 
 
 @dataclass(frozen=True)

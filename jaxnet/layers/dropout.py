@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.core import FloatLayer, LayerError, Mode, Params
-from jaxnet.validate import require_number
+from jaxnet.core.layer import FloatLayer, LayerError, Mode, Params
+from jaxnet.core.validate import require_number
 
 
 @dataclass(frozen=True)

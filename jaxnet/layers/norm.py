@@ -7,10 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnet.core import FloatLayer, Layer, LayerError, Mode, Params
+from jaxnet.core.layer import FloatLayer, Layer, LayerError, Mode, Params
+from jaxnet.core.trees import Tree, cast_like, mismatch, widen
+from jaxnet.core.validate import require_number
 from jaxnet.fast.norm import BatchLastNorm
-from jaxnet.trees import Tree, cast_like, mismatch, widen
-from jaxnet.validate import require_number
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnet.core import Layer, LayerError, Mode, Params
+from jaxnet.core.layer import Layer, LayerError, Mode, Params
+from jaxnet.core.slides import Slide
+from jaxnet.core.trees import widen
+from jaxnet.core.validate import require_count
 from jaxnet.fast.pooling import BatchLastMaxPool, BatchLastMeanPool
 from jaxnet.layers.windows import (
     ImageLayer,
@@ -19,9 +22,6 @@ from jaxnet.layers.windows import (
     settle_sizes,
     slide_over,
 )
-from jaxnet.slides import Slide
-from jaxnet.trees import widen
-from jaxnet.validate import require_count
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxnet.core import Layer, LayerError, Mode, Params
-from jaxnet.network import Chain, chain, require_layer
-from jaxnet.trees import Tree, mismatch
+from jaxnet.core.chain import Chain, chain, require_layer
+from jaxnet.core.layer import Layer, LayerError, Mode, Params
+from jaxnet.core.trees import Tree, mismatch
 
 
 @dataclass(frozen=True, init=False)

@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias
 
 from jax import Array
 
-from jaxnet.core import FloatLayer, Layer, LayerError
-from jaxnet.slides import Slide
+from jaxnet.core.layer import FloatLayer, Layer, LayerError
+from jaxnet.core.slides import Slide
 
 Size: TypeAlias = int | tuple[int, int]
 """One number for both axes, or `(height, width)`."""

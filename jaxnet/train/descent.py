@@ -10,16 +10,16 @@ import optax
 from jax import Array, lax
 from jax.tree_util import keystr
 
-from jaxnet.autodiff import value_function
-from jaxnet.core import Mode, Params, child_key
+from jaxnet.core.autodiff import value_function
+from jaxnet.core.layer import Mode, Params, child_key
+from jaxnet.core.trees import Tree, cast_like, is_inexact, mismatch, widen
+from jaxnet.core.validate import count_examples, require_count, require_finite
 from jaxnet.fast.gram import gram_blocks
 from jaxnet.objective import Batch, Objective
 from jaxnet.train.devices import is_key, split_rows
 from jaxnet.train.objectives import AnyObjective, as_objective, backpropagate, check_data
 from jaxnet.train.run import Run
 from jaxnet.train.shuffle import shuffled
-from jaxnet.trees import Tree, cast_like, is_inexact, mismatch, widen
-from jaxnet.validate import count_examples, require_count, require_finite
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxnet.trees import Tree
+from jaxnet.core.trees import Tree
 
 AXIS = "jaxnet_examples"
 

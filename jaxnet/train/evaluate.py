@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnet.core import Layer, Mode, Params
+from jaxnet.core.layer import Layer, Mode, Params
+from jaxnet.core.trees import Tree, all_finite, is_traced, widen
+from jaxnet.core.validate import count_examples, require_count, require_finite
 from jaxnet.objective import Batch
 from jaxnet.train.devices import split_rows
 from jaxnet.train.objectives import (
@@ -19,8 +21,6 @@ from jaxnet.train.objectives import (
     value,
 )
 from jaxnet.train.run import Run
-from jaxnet.trees import Tree, all_finite, is_traced, widen
-from jaxnet.validate import count_examples, require_count, require_finite
 
 BATCH_SIZE = 256
 

@@ -15,7 +15,9 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxnet.core import Mode, Params
+from jaxnet.core.layer import Mode, Params
+from jaxnet.core.trees import Tree, cast_like, float_info, is_inexact
+from jaxnet.core.validate import count_examples
 from jaxnet.objective import Batch, Objective
 from jaxnet.train.descent import Descent
 from jaxnet.train.devices import is_key, on_host
@@ -23,8 +25,6 @@ from jaxnet.train.file_format import digest
 from jaxnet.train.objectives import AnyObjective, backpropagate, value
 from jaxnet.train.run import Run
 from jaxnet.train.storage import flatten
-from jaxnet.trees import Tree, cast_like, float_info, is_inexact
-from jaxnet.validate import count_examples
 
 Fingerprint = dict[str, np.ndarray]
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxnet.core.trees import is_traced
+from jaxnet.core.validate import require_count
 from jaxnet.objective import Batch
 from jaxnet.train.checkpoint import Checkpoint
 from jaxnet.train.descent import Descent
@@ -18,8 +20,6 @@ from jaxnet.train.progress import progress_bar
 from jaxnet.train.run import DivergenceError, History, Interrupted, Run
 from jaxnet.train.stretches import Training
 from jaxnet.train.team import Team
-from jaxnet.trees import is_traced
-from jaxnet.validate import require_count
 
 
 def fit(

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxnet.autodiff import value_function
-from jaxnet.trees import all_finite, cast_like, float_info
+from jaxnet.core.autodiff import value_function
+from jaxnet.core.trees import all_finite, cast_like, float_info
 
 Cost: TypeAlias = Callable[[Array], tuple[Array, Array]]
 """A vector of parameters to the objective's value and gradient."""

@@ -12,7 +12,9 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import keystr
 
-from jaxnet.core import Mode, Params
+from jaxnet.core.layer import Mode, Params
+from jaxnet.core.trees import is_traced, widen
+from jaxnet.core.validate import require_count, require_finite, require_number
 from jaxnet.objective import Batch, Objective
 from jaxnet.train.lbfgs import CONVERGED, REASONS, lbfgs
 from jaxnet.train.objectives import (
@@ -22,8 +24,6 @@ from jaxnet.train.objectives import (
     check_data,
     explain_non_finite,
 )
-from jaxnet.trees import is_traced, widen
-from jaxnet.validate import require_count, require_finite, require_number
 
 
 @jax.tree_util.register_dataclass

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.core import Layer, Mode, Params, snake_name
+from jaxnet.core.layer import Layer, Mode, Params, snake_name
+from jaxnet.core.trace import named_layers
+from jaxnet.core.trees import Tree, is_traced, mismatch
+from jaxnet.core.validate import count_examples, require_finite
 from jaxnet.objective import Batch, Objective, require_pair
-from jaxnet.trace import named_layers
 from jaxnet.train.devices import gathered
-from jaxnet.trees import Tree, is_traced, mismatch
-from jaxnet.validate import count_examples, require_finite
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxnet.core import Params
-from jaxnet.trees import Tree
+from jaxnet.core.layer import Params
+from jaxnet.core.trees import Tree
 
 
 @jax.tree_util.register_dataclass

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
+from jaxnet.core.trees import Tree, is_array, refill
 from jaxnet.train.devices import is_key, on_host
 from jaxnet.train.disk import write_atomically
 from jaxnet.train.file_format import Contents, decode, encode
 from jaxnet.train.run import CheckpointError
-from jaxnet.trees import Tree, is_array, refill
 
 T = TypeVar("T")
 

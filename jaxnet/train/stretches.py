@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from jaxnet.core.trees import all_finite
 from jaxnet.objective import Batch
 from jaxnet.train.descent import Descent, take_epoch
 from jaxnet.train.devices import from_mesh, keep_whole, to_mesh
 from jaxnet.train.evaluate import BATCH_SIZE, evaluation_mode, mean_loss
 from jaxnet.train.run import History, Run
-from jaxnet.trees import all_finite
 
 STRETCH_SECONDS = 0.25
 """How long a stretch should take, unless one epoch takes longer."""

@@ -7,8 +7,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
+from jaxnet.core.trees import Tree
 from jaxnet.train.fingerprint import tree_digest
-from jaxnet.trees import Tree
 
 
 class Team:

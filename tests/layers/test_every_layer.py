@@ -25,7 +25,8 @@ SWEEP = [pytest.param(k, seed, marks=pytest.mark.slow) for k in DRAW for seed in
 def test_every_exported_layer_is_drawn():
     drawn = {type(draw(np.random.default_rng(0))[0]).__name__ for draw in DRAW.values()}
     homes = {name: getattr(getattr(jn, name), "__module__", "") for name in jn.__all__}
-    assert drawn == {name for name, home in homes.items() if home.startswith("jaxnet.layers.")}
+    kinds = {name for name, home in homes.items() if home.startswith("jaxnet.layers.")}
+    assert drawn == {name for name in kinds if hasattr(getattr(jn, name), "init")}
 
 
 @pytest.mark.parametrize(("kind", "seed"), SEEDED + SWEEP)

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxnet.check.claims import Claim, Gradient, slack
-from jaxnet.check.differences import Direction, length
-from jaxnet.check.layout import Leaf, Vector
+from jaxnet.check.access.layout import Leaf, Vector
+from jaxnet.check.slopes.differences import Direction, length
+from jaxnet.check.verdicts.claims import Claim, Gradient, slack
 
 NEIGHBOURS = 16
 """How many opposite pairs of neighbouring points are sampled."""

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from jaxnet.core import Layer, Mode, Params, run_backward, run_forward
-from jaxnet.network import require_layer
-from jaxnet.trees import Tree, cast_like, is_array, is_inexact, split
+from jaxnet.core.chain import require_layer
+from jaxnet.core.layer import Layer, Mode, Params, run_backward, run_forward
+from jaxnet.core.trees import Tree, cast_like, is_array, is_inexact, split
 
 
 def custom_vjp(layer: Layer) -> Callable[..., Tree]:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxnet.trees import Tree, float_info, is_inexact
+from jaxnet.core.trees import Tree, float_info, is_inexact
 
 Vector: TypeAlias = NDArray[Any]
 Path: TypeAlias = tuple[Any, ...]

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.check.layout import partition
-from jaxnet.check.machine import Subject
-from jaxnet.trees import Tree, mismatch, refill, widen
+from jaxnet.check.access.compiled import Subject
+from jaxnet.check.access.layout import partition
+from jaxnet.core.trees import Tree, mismatch, refill, widen
 
 Function: TypeAlias = Callable[[Tree, Tree], Tree]
 """`(floats, fixed) -> output`."""

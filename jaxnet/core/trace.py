@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
-from jaxnet.core import Layer, Mode, Params, run_backward, run_forward, snake_name
-from jaxnet.network import Chain, leaf_layers
-from jaxnet.trees import Tree
+from jaxnet.core.chain import Chain, leaf_layers
+from jaxnet.core.layer import Layer, Mode, Params, run_backward, run_forward, snake_name
+from jaxnet.core.trees import Tree
 
 
 @jax.tree_util.register_dataclass

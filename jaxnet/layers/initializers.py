@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.trees import is_array
-from jaxnet.validate import require_number
+from jaxnet.core.trees import is_array
+from jaxnet.core.validate import require_number
 
 Initializer: TypeAlias = Callable[[Array, Any, Any], Array]
 """`(key, shape, dtype) -> array`."""

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxnet.check import ladder
-from jaxnet.check.claims import Claim
-from jaxnet.check.differences import Direction, Line, length
-from jaxnet.check.kinks import Neighbourhood
-from jaxnet.check.report import Verdict
-from jaxnet.check.site import Site
+from jaxnet.check.access.point import Site
+from jaxnet.check.reports.report import Verdict
+from jaxnet.check.slopes import ladder
+from jaxnet.check.slopes.differences import Direction, Line, length
+from jaxnet.check.verdicts.claims import Claim
+from jaxnet.check.verdicts.kinks import Neighbourhood
 
 COSTLY = 2**18
 """With more inputs and outputs than this, a plain fault is spared the full ladders."""

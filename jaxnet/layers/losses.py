@@ -1,38 +1,18 @@
 """Losses. Each gives one value per example, computed in at least float32."""
 
-from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnet.targets import binary_targets, class_rows, class_targets, real_targets
-from jaxnet.trees import Tree, float_info, is_traced, widen
-from jaxnet.validate import Description
+from jaxnet.core.loss import Loss
+from jaxnet.core.trees import float_info, is_traced, widen
+from jaxnet.layers.targets import binary_targets, class_rows, class_targets, real_targets
 
 FLOOR = 1e-30
 """Below this probability, ln z continues along its tangent. So a probability of 0 costs a finite
 70.08 and still has a gradient, which clipping would take away. float16's floor is 2⁻¹⁴."""
-
-
-@dataclass(frozen=True)
-class Loss(metaclass=Description):
-    """A frozen description of a per-example loss and its backward rule."""
-
-    takes_logits: ClassVar[bool] = False
-    """Whether the loss applies a softmax or a sigmoid itself."""
-
-    @abstractmethod
-    def forward(self, y: Tree, target: Tree) -> tuple[Array, Any]:
-        """One loss per example, and whatever `backward` needs."""
-
-    @abstractmethod
-    def backward(self, saved: Any, dlosses: Array) -> Tree:
-        """The gradient for `y`, given one for each example's loss."""
-
-    def check_target(self, y: Tree, target: Tree) -> None:
-        """Raise a `ValueError` if `target` does not suit an output of the shape of `y`."""
 
 
 @dataclass(frozen=True)

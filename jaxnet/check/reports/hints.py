@@ -11,10 +11,10 @@ from functools import cached_property
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxnet.check.differences import Direction, Line, axis, length
-from jaxnet.check.judge import Finding, Judge
-from jaxnet.check.layout import Leaf, Vector
-from jaxnet.check.trial import try_claim
+from jaxnet.check.access.layout import Leaf, Vector
+from jaxnet.check.slopes.differences import Direction, Line, axis, length
+from jaxnet.check.verdicts.judge import Finding, Judge
+from jaxnet.check.verdicts.trial import try_claim
 
 
 class Evidence:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
 
-from jaxnet.trees import is_inexact
+from jaxnet.core.trees import is_inexact
 
 Jaxpr: TypeAlias = Any
 """A jaxpr, with or without its constants. JAX 0.10 has a class for each, and 0.12 has one."""
@@ -46,23 +46,6 @@ def differentiates(jaxpr: Jaxpr) -> bool:
         )
         for equation in jaxpr.eqns
     )
-
-
-def only_scales(jaxpr: Jaxpr, count: int, ignored: int) -> bool:
-    """Whether the first `count` results are the first `count` inputs, each times one number.
-
-    Nothing else may depend on those inputs, nor on the `ignored` ones that follow them.
-    """
-    inputs = jaxpr.jaxpr.invars[: count + ignored]
-    origins = {id(variable): position for position, variable in enumerate(inputs)}
-    for equation in jaxpr.eqns:
-        if used := [origins[id(atom)] for atom in equation.invars if id(atom) in origins]:
-            factors = [atom.aval.shape for atom in equation.invars if id(atom) not in origins]
-            if equation.primitive.name != "mul" or factors != [()]:
-                return False
-            origins[id(equation.outvars[0])] = used[0]
-    results = [origins.get(id(atom)) for atom in jaxpr.jaxpr.outvars]
-    return results == [*range(count), *[None] * (len(results) - count)]
 
 
 def narrowed_dtypes(jaxpr: Jaxpr) -> Iterator[Any]:

@@ -5,9 +5,9 @@ from operator import itemgetter
 
 import numpy as np
 
-from jaxnet.check.differences import Direction, Line
-from jaxnet.check.layout import Vector
-from jaxnet.check.site import Site
+from jaxnet.check.access.layout import Vector
+from jaxnet.check.access.point import Site
+from jaxnet.check.slopes.differences import Direction, Line
 
 
 def probes(

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnet.trees import is_array, is_traced
-from jaxnet.validate import first_false
+from jaxnet.core.trees import is_array, is_traced
+from jaxnet.core.validate import first_false
 
 ROW_SUM_SLACK = 0.02
 """How far from 1 a row of probabilities may sum: enough for bfloat16, or two printed digits."""

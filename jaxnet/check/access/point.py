@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet.check.layout import Leaf, Vector
-from jaxnet.check.machine import Machine, Program, Subject, settings
-from jaxnet.trees import Tree, is_inexact
+from jaxnet.check.access.compiled import Machine, Program, Subject, settings
+from jaxnet.check.access.layout import Leaf, Vector
+from jaxnet.core.trees import Tree, is_inexact
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet import jaxprs
-from jaxnet.check.layout import Layout, Vector, partition
-from jaxnet.trees import Tree, float_info
+from jaxnet.check.access.layout import Layout, Vector, partition
+from jaxnet.check.programs import jaxprs
+from jaxnet.core.trees import Tree, float_info
 
 
 @dataclass(frozen=True, eq=False)

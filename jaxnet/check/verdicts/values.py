@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jaxnet.check.layout import Vector
-from jaxnet.check.machine import Subject
-from jaxnet.check.report import Row
-from jaxnet.check.site import Site, largest_finite, own_site
+from jaxnet.check.access.compiled import Subject
+from jaxnet.check.access.layout import Vector
+from jaxnet.check.access.point import Site, largest_finite, own_site
+from jaxnet.check.reports.report import Row
 
 
 def disagreement(name: str, own: Site, sharp: Site) -> Row | None:

@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from jaxnet.check.differences import Direction, length
-from jaxnet.check.layout import Vector
-from jaxnet.check.machine import Program
-from jaxnet.check.site import Site
+from jaxnet.check.access.compiled import Program
+from jaxnet.check.access.layout import Vector
+from jaxnet.check.access.point import Site
+from jaxnet.check.slopes.differences import Direction, length
 
 Gradient: TypeAlias = Callable[[Vector, Vector], Vector]
 """`(x, cotangent) -> gradient`."""

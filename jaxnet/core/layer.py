@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.trees import Tree, is_inexact, mismatch
-from jaxnet.validate import Description
+from jaxnet.core.trees import Tree, is_inexact, mismatch
+from jaxnet.core.validate import Description
 
 Params: TypeAlias = Any
 """Parameters, or their gradients: nested dicts of arrays."""

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxnet.check import ladder
-from jaxnet.check.layout import Vector
-from jaxnet.check.site import Site
-from jaxnet.trees import float_info
+from jaxnet.check.access.layout import Vector
+from jaxnet.check.access.point import Site
+from jaxnet.check.slopes import ladder
+from jaxnet.core.trees import float_info
 
 
 class Direction(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxnet.check.layout import Vector
+from jaxnet.check.access.layout import Vector
 
 SAFETY = 4.0
 """How many times the largest error that was seen a bound allows for."""

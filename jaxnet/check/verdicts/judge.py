@@ -7,15 +7,15 @@ from itertools import islice
 
 import numpy as np
 
-from jaxnet.check.claims import Claim, measure_gradients, slack
-from jaxnet.check.differences import Direction, Line, axis, length
-from jaxnet.check.kinks import Neighbourhood
-from jaxnet.check.layout import Leaf, Vector
-from jaxnet.check.probes import narrow, probes
-from jaxnet.check.report import Coverage, Verdict
-from jaxnet.check.site import Site
-from jaxnet.check.trial import Trial, try_claim
-from jaxnet.trees import float_info
+from jaxnet.check.access.layout import Leaf, Vector
+from jaxnet.check.access.point import Site
+from jaxnet.check.reports.report import Coverage, Verdict
+from jaxnet.check.slopes.differences import Direction, Line, axis, length
+from jaxnet.check.slopes.probes import narrow, probes
+from jaxnet.check.verdicts.claims import Claim, measure_gradients, slack
+from jaxnet.check.verdicts.kinks import Neighbourhood
+from jaxnet.check.verdicts.trial import Trial, try_claim
+from jaxnet.core.trees import float_info
 
 COARSEST = 0.25
 """A leaf is ok only if a fault of this share of its largest entry would have been seen."""

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnet.core import (
+from jaxnet.core.layer import (
     Layer,
     LayerError,
     Mode,
@@ -23,7 +23,7 @@ from jaxnet.core import (
     run_forward,
     snake_name,
 )
-from jaxnet.trees import Tree
+from jaxnet.core.trees import Tree
 
 
 @dataclass(frozen=True)

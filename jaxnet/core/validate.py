@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxnet.trees import Tree, is_array, is_inexact, is_traced
+from jaxnet.core.trees import Tree, is_array, is_inexact, is_traced
 
 
 class Description(ABCMeta):

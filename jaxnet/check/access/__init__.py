@@ -1,0 +1,1 @@
+"""Reaching a user's function and its rule, as maps between vectors."""

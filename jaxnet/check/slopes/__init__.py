@@ -1,0 +1,1 @@
+"""Measuring slopes by finite differences."""

@@ -1,0 +1,1 @@
+"""Deciding verdicts from the witnesses."""

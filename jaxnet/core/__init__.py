@@ -1,0 +1,1 @@
+"""The protocols of layers and losses, and nothing that uses them."""
