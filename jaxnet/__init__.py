@@ -6,11 +6,13 @@ from jaxnet.check.functions import check_grad, check_jvp, check_vjp
 from jaxnet.check.networks import check_layer, check_objective
 from jaxnet.check.numerical import NumericalEstimate, numerical_estimate, numerical_grad
 from jaxnet.check.reports.report import GradientError, Report, Row
+from jaxnet.core import *  # noqa: F403
 from jaxnet.core.autodiff import custom_vjp
 from jaxnet.core.chain import Chain, chain
 from jaxnet.core.layer import Layer, LayerError, Mode
 from jaxnet.core.loss import Loss
 from jaxnet.core.trace import LayerTrace
+from jaxnet.layers import *  # noqa: F403
 from jaxnet.layers.activations import Gelu, LeakyRelu, Relu, Sigmoid, Softmax, Tanh
 from jaxnet.layers.conv import Conv
 from jaxnet.layers.dense import Dense, Flatten
@@ -27,6 +29,7 @@ from jaxnet.layers.norm import BatchNorm, LayerNorm
 from jaxnet.layers.pooling import MaxPool, MeanPool, PyramidPool
 from jaxnet.layers.residual import Residual
 from jaxnet.objective import Objective
+from jaxnet.train import *  # noqa: F403
 from jaxnet.train.descent import Descent
 from jaxnet.train.evaluate import evaluate, predict
 from jaxnet.train.fit import fit

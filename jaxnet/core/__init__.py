@@ -1,1 +1,3 @@
 """The protocols of layers and losses, and nothing that uses them."""
+
+__all__: list[str] = []

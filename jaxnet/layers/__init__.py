@@ -1,1 +1,3 @@
 """The layers, one family to a file, each with its forward and backward rule side by side."""
+
+__all__: list[str] = []

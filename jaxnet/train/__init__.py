@@ -1,1 +1,3 @@
 """Training: descent, `fit`, L-BFGS and checkpoints. Nothing here knows any particular layer."""
+
+__all__: list[str] = []
