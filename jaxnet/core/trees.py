@@ -80,6 +80,37 @@ def mismatch(name: str, got: Tree, expected: Tree) -> str | None:
     return None
 
 
+def partition(tree: Tree, take: Callable[[Any], bool] = is_inexact) -> tuple[Tree, Tree]:
+    """The tree with only the leaves that `take` accepts, and the tree with only the others."""
+    return (
+        jax.tree.map(lambda leaf: leaf if take(leaf) else None, tree),
+        jax.tree.map(lambda leaf: None if take(leaf) else leaf, tree),
+    )
+
+
+def combine(taken: Tree, others: Tree) -> Tree:
+    """The inverse of `partition`."""
+    return jax.tree.map(lambda a, b: b if a is None else a, taken, others, is_leaf=_is_none)
+
+
+def gradients_for(name: str, gradients: Tree, tree: Tree) -> list[Any]:
+    """The gradient of each float leaf of `tree`. `gradients` may hold anything for the others."""
+    given = dict(jax.tree.leaves_with_path(gradients))
+    places = dict(jax.tree.leaves_with_path(tree, is_leaf=_is_none))
+    floats = {path: leaf for path, leaf in places.items() if is_inexact(leaf)}
+    if given.keys() - places.keys() or any(
+        path not in given or np.shape(given[path]) != np.shape(leaf)
+        for path, leaf in floats.items()
+    ):
+        problem = mismatch(name, gradients, tree)
+        raise ValueError(f"the gradient is not shaped like the parameters: {problem}")
+    return [given[path] for path in floats]
+
+
+def _is_none(leaf: object) -> bool:
+    return leaf is None
+
+
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Frame:

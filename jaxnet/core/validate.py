@@ -121,3 +121,8 @@ def require_finite(name: str, tree: Tree) -> None:
 def first_false(mask: np.ndarray) -> tuple[int, ...]:
     """The index of the first false entry."""
     return tuple(int(i) for i in np.unravel_index(np.argmin(mask), mask.shape))
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelt out, so that a terminal shows it as text."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
