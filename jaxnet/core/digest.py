@@ -116,6 +116,7 @@ def _of_setting(item: Any, literal: bool) -> Digest:
         return joined("sequence", (_of_setting(member, literal) for member in item))
     # Only Python's and JAX's own values are trusted to say all about themselves.
     trusted = type(item).__module__.partition(".")[0] in ("builtins", "jax", "jaxlib", "numpy")
+    trusted &= not callable(item) or isinstance(item, jax.sharding.Mesh)  # it is a decorator too
     if trusted and " at 0x" not in (text := repr(item)):
         return joined(text)
     return joined(type(item).__name__)._replace(complete=False)
