@@ -14,6 +14,7 @@ from jaxnet.core.loss import Loss
 from jaxnet.core.trace import LayerTrace
 from jaxnet.layers import *  # noqa: F403
 from jaxnet.layers.activations import Gelu, LeakyRelu, Relu, Sigmoid, Softmax, Tanh
+from jaxnet.layers.branches import Residual
 from jaxnet.layers.conv import Conv
 from jaxnet.layers.dense import Dense, Flatten
 from jaxnet.layers.dropout import Dropout
@@ -27,7 +28,6 @@ from jaxnet.layers.losses import (
 )
 from jaxnet.layers.norm import BatchNorm, LayerNorm
 from jaxnet.layers.pooling import MaxPool, MeanPool, PyramidPool
-from jaxnet.layers.residual import Residual
 from jaxnet.objective import Objective
 from jaxnet.train import *  # noqa: F403
 from jaxnet.train.descent import Descent

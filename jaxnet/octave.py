@@ -15,8 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet.core.chain import Chain, leaf_layers, require_layer
-from jaxnet.core.layer import Layer, Params
+from jaxnet.core.layer import Layer, Params, require_layer, walk
 from jaxnet.core.trees import is_array
 from jaxnet.layers.dense import Dense
 
@@ -108,10 +107,8 @@ def _by_number(names: list[str]) -> list[str]:
 
 def _dense_paths(net: Layer) -> list[tuple[str, ...]]:
     require_layer("net", net)
-    if not isinstance(net, Chain):
-        return [()] if isinstance(net, Dense) else []
-    layers = leaf_layers(net).items()
-    return [tuple(name.split("/")) for name, layer in layers if isinstance(layer, Dense)]
+    paths = [path for path, layer in walk(net).items() if isinstance(layer, Dense)]
+    return [tuple(filter(None, path.split("/"))) for path in paths]
 
 
 def _matrices(thetas: Any) -> list[Any]:

@@ -4,6 +4,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxnet as jn
 from jaxnet.core.autodiff import value_function
@@ -58,3 +59,39 @@ def test_a_value_function_has_the_gradient_that_it_was_given():
     value = value_function(lambda x: (x.sum(), 7 * x))
     np.testing.assert_allclose(jax.jit(jax.grad(lambda x: 2 * value(x)))(X), 14 * X, rtol=1e-6)
     np.testing.assert_allclose(value(X), X.sum(), rtol=1e-6)
+
+
+class Noisy(jn.AutodiffLayer):
+    """Integers in, randomness, state, and a pair out."""
+
+    def init(self, key, x):
+        return {"w": jnp.arange(3.0)}
+
+    def forward(self, params, x, mode):
+        noise = jax.random.uniform(mode.key, dtype=jnp.float32)
+        return (noise * params["w"][x] ** 2, x), noise
+
+    def next_state(self, state, saved):
+        return saved
+
+
+def test_an_autodiff_layer_has_the_true_gradient_and_says_so():
+    layer, ids, mode = Noisy(), np.array([2, 2, 1]), jn.Mode(jax.random.key(0))
+    params = layer.init(mode.key, ids)
+    _, saved = layer.forward(params, ids, mode)
+    dparams, _ = layer.backward(params, saved, (np.ones(3, "float32"), np.zeros(3)))
+    np.testing.assert_allclose(dparams["w"], layer.next_state({}, saved) * np.array([0, 2, 8]))
+    assert "its backward rule is autodiff" in str(jn.check_layer(layer, params, ids))
+    assert "Noisy (autodiff)" in str(jn.summary(layer, ids))
+
+
+def test_a_prototype_that_gains_a_rule_is_checked_as_any_other():
+    class Square(jn.AutodiffLayer):
+        def forward(self, params, x, mode):
+            return x**2, x
+
+        def backward(self, params, saved, dy):
+            return {}, dy * saved
+
+    (row,) = jn.check_layer(Square(), {}, np.float32([[1, 2]]), raises=False).rows
+    assert (row.verdict, row.norm_ratio) == ("wrong", pytest.approx(0.5))

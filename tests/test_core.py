@@ -99,7 +99,7 @@ def test_each_child_gets_its_own_key_and_state():
         (PARAMS | {"b": np.ones(1)}, X, r"params\['b'\] has shape \(1,\), expected \(4,\)"),
         ({"w": PARAMS["w"]}, X, r"got params\['w'\], expected params\['b'\], params\['w'\]"),
         (PARAMS, X.astype(np.uint8), "dtype uint8"),
-        (PARAMS, X.tolist(), "is a list"),
+        (PARAMS, [X, X], "is a list"),
     ],
 )
 def test_a_misfit_names_its_layer(params, x, message):
@@ -146,3 +146,27 @@ def test_a_backward_rule_of_the_wrong_form_is_named(spoil, message):
 def test_gradients_take_the_parameters_dtype():
     grads = gradient_with(lambda dp, dx: (jax.tree.map(jnp.bfloat16, dp), dx))
     assert grads["spoiled_0"]["w"].dtype == np.float32
+
+
+def test_escape_codes_in_a_name_stay_text():
+    net = jn.chain(("\x1b[2Jname", jn.Dense(4)))
+    with pytest.raises(jn.LayerError) as caught:
+        net({}, X)
+    for text in (caught.value, net, jn.summary(net, X)):
+        assert r"\x1b[2Jname" in str(text)
+        assert "\x1b" not in str(text)
+
+
+def test_a_users_layer_gets_float32_parameters_from_half_precision_data():
+    class Gain(Scale):
+        def init(self, key, x):
+            return {"gain": jnp.ones(1, x.dtype)}
+
+    params = jn.chain(Gain()).init(jax.random.key(0), X.astype(jnp.bfloat16))
+    assert params["gain_0"]["gain"].dtype == np.float32
+
+
+@pytest.mark.parametrize("net", [jn.Dense(2), jn.chain(jn.Dense(2))])
+def test_nested_lists_stand_for_arrays(net):
+    params = net.init(jax.random.key(0), X.tolist())
+    np.testing.assert_array_equal(net(params, X.tolist()), net(params, X))

@@ -51,7 +51,8 @@ def test_hand_equals_automatic_for_random_networks(x64, seed):
     objective = jn.Objective(net, loss, l2=seed % 2 * 0.3)
     batch = X.astype(float), rng.dirichlet(np.ones(3), 6)
     both = jax.jit(lambda *a: (objective.value_and_grad(*a), jax.value_and_grad(objective)(*a)))
-    by_hand, by_jax = both(random_params(net, batch[0], seed), batch)
+    with jax.numpy_rank_promotion("raise"):
+        by_hand, by_jax = both(random_params(net, batch[0], seed), batch)
     chex.assert_trees_all_close(by_hand, by_jax, rtol=1e-12, atol=1e-14)
 
 
@@ -98,7 +99,7 @@ def test_a_sweep_over_seeds():
 def test_bfloat16_stays_bfloat16_and_near_float32(ending, loss):
     objective = jn.Objective(jn.chain(jn.Dense(5), jn.Tanh(), jn.Dense(3), *ending), loss, 0.1)
     x, t = X[:, 0].astype(jnp.bfloat16), np.eye(3)[LABELS]
-    params = random_params(objective.net, x)
+    params = jax.tree.map(lambda a: a.astype(x.dtype), random_params(objective.net, x))
     wide = jax.tree.map(np.float32, (params, (x, t)))
     (value, grads), (exact, exact_grads) = jax.jit(
         lambda *a: (objective.value_and_grad(*a[:2]), jax.value_and_grad(objective)(*a[2:]))
@@ -135,7 +136,7 @@ def test_under_jit_bad_data_makes_loss_and_gradient_nan(params, batch):
         ((X[:0], LABELS[:0]), "no examples"),
         ((NAN_X, LABELS), r"batch\[0\] holds NaN at index \(4, 1, 0\)"),
         ((X.astype(np.uint8), LABELS), "dense_0 .*uint8"),
-        ((X, LABELS.tolist()), "convert lists"),
+        ((X, list("abcdef")), "holds 'a' at index"),
         ((X[0], LABELS[0]), "is a scalar"),
         (X, r"the pair \(x, target\)"),
     ],
@@ -151,6 +152,22 @@ def test_probabilities_are_not_taken_for_logits(loss, last):
     with pytest.raises(ValueError, match="expects logits"):
         jn.Objective(jn.chain(jn.Dense(3), last), loss)
     jn.Objective(jn.chain(last, jn.Dense(3)), loss)
+
+
+@pytest.mark.parametrize("last", [jn.Sigmoid(), jn.chain(jn.Sigmoid(), jn.Dropout(0.1))])
+def test_sigmoid_is_not_taken_for_a_distribution(last):
+    with pytest.raises(ValueError, match="end in Softmax, or use BinaryCrossEntropy"):
+        jn.Objective(jn.chain(jn.Dense(3), last), jn.CrossEntropy())
+    jn.Objective(jn.chain(last, jn.Softmax()), jn.CrossEntropy())
+
+
+@pytest.mark.parametrize("sample", [slice(None), slice(1), np.s_[:, None]])
+@pytest.mark.parametrize("call", ["__call__", "grad", "value"])
+def test_a_flat_x_is_told_to_add_an_axis(sample, call):
+    x, net = X[:, 0, 0], jn.chain(jn.Dense(4), jn.Dense(1))
+    objective = jn.Objective(net, jn.MeanSquaredError())
+    with pytest.raises(ValueError, match=r"add an axis with x\[:, None\]"):
+        jax.eval_shape(getattr(objective, call), random_params(net, x[sample]), (x, x))
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Checks of layers and objectives: each rule on its own, so that blame falls on one."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,16 +11,33 @@ import numpy as np
 from jax.tree_util import DictKey, keystr
 
 from jaxnet.check.access.compiled import Subject, settings
-from jaxnet.check.access.layout import combine, partition
-from jaxnet.check.access.pullbacks import gradients_for
 from jaxnet.check.engine import check
 from jaxnet.check.reports.report import Report, Row, conclude, excuse, inexact_names
-from jaxnet.core.chain import Chain, require_layer
-from jaxnet.core.layer import Layer, Mode, Params, is_builtin, run_backward, run_forward, snake_name
-from jaxnet.core.loss import Loss
-from jaxnet.core.trace import named_layers, trace
-from jaxnet.core.trees import Tree, is_inexact, refill
-from jaxnet.objective import Batch, Objective, run_loss, run_loss_backward, unpack
+from jaxnet.core.arrays import as_arrays
+from jaxnet.core.autodiff import uses_autodiff
+from jaxnet.core.chain import Chain
+from jaxnet.core.layer import (
+    Layer,
+    Mode,
+    Params,
+    is_builtin,
+    join,
+    require_layer,
+    run_backward,
+    run_forward,
+    snake_name,
+    walk,
+)
+from jaxnet.core.loss import Loss, run_loss, run_loss_backward
+from jaxnet.core.trace import Visit, visits
+from jaxnet.core.trees import Tree, combine, gradients_for, is_inexact, partition, refill
+from jaxnet.core.validate import require_rows
+from jaxnet.core.weights import as_rows
+from jaxnet.objective import Batch, Objective, unpack
+
+SAMPLED_CALLS = 3
+"""A layer in a loop is checked at its first, middle and last call. The check of the container
+around it covers the others, and only if that fails are they checked one by one."""
 
 
 def check_layer(
@@ -34,6 +51,8 @@ def check_layer(
     raises: bool = True,
 ) -> Report:
     """Check the backward rule of a layer, or of each layer in a network at the input it gets.
+
+    A container is checked too, unless a layer inside it has failed.
 
     Args:
         layer: A layer or a network.
@@ -51,11 +70,7 @@ def check_layer(
     __tracebackhide__ = True
     require_layer("layer", layer)
     mode = mode or _training_mode(layer, params, seed)
-    excused = _excused(inexact, named_layers(layer))
-    rows, _ = _layer_rows(layer, params, x, mode, excused, seed)
-    if _has_own_wiring(layer) and _all_sound(rows):
-        whole = _check("network", _layer_subject, layer, (params, x), mode, seed)
-        rows += _end_to_end([_input_row(row, ()) for row in whole], rows)
+    rows, _ = _layer_rows(layer, params, as_arrays("x", x), mode, _excused(inexact, layer), seed)
     return conclude(rows or [Row("inconclusive", "network", hint=_NOTHING)], raises)
 
 
@@ -71,8 +86,8 @@ def check_objective(
 ) -> Report:
     """Check each layer, the loss and the penalty, and then `objective.grad` end to end.
 
-    The last covers the very code that trains, speed tricks included. It is left out when a part
-    has failed, so that blame stays on that part. The keyword arguments are `check_layer`'s.
+    The last covers the shortcuts that a step takes on a batch of this size. It is left out when a
+    part has failed, so that blame stays on that part. The keyword arguments are `check_layer`'s.
     """
     __tracebackhide__ = True
     if not isinstance(objective, Objective):
@@ -80,23 +95,28 @@ def check_objective(
             f"objective is a {type(objective).__name__}, expected an Objective; "
             "for a plain function use check_grad or audit"
         )
-    net, loss, (x, target) = objective.net, objective.loss, unpack(batch)
+    net, loss, (x, target, weights) = objective.net, objective.loss, unpack(batch)
+    batch = (x, target) if weights is None else (x, target, weights)
     mode = mode or _training_mode(net, params, seed)
-    excused = _excused(inexact, [*named_layers(net), snake_name(loss)])
+    excused = _excused(inexact, net, snake_name(loss))
     rows, y = _layer_rows(net, params, x, mode, excused, seed)
 
+    require_rows(x, y)
+    if weights is not None:
+        y, target, _ = as_rows(y, target, weights)
     run_loss(loss, y, target)  # outside jit, where a bad target can raise
-    for row in _check(snake_name(loss), _loss_subject, loss, y, target, seed, _length(y)):
+    for row in _check(
+        snake_name(loss), _compiled(_loss_subject, loss), y, target, seed, _length(y)
+    ):
         row = replace(row, leaf="y" + row.leaf)
         rows.append(excuse(row) if row.rule in excused else row)
     if any(map(is_inexact, jax.tree.leaves(params))):
         if objective.l2:
-            rows += _by_path(_check("penalty", _penalty_subject, objective, params, None, seed))
+            subject = _compiled(_penalty_subject, objective)
+            rows += _by_path(_check("penalty", subject, params, None, seed))
         if _all_sound(rows):
-            fixed = (x, target, mode)
-            whole = _check(
-                "objective", _objective_subject, objective, params, fixed, seed, _length(y)
-            )
+            subject = _compiled(_objective_subject, objective)
+            whole = _check("objective", subject, params, (batch, mode), seed, _length(x))
             rows += _end_to_end(_by_path(whole), rows)
     return conclude(rows, raises)
 
@@ -106,31 +126,70 @@ def _layer_rows(
 ) -> tuple[list[Row], Tree]:
     """The rows of every layer that has floats to check, and the network's output."""
     with settings(wide=False):
-        seen, y = _compiled(_tracer, net)(params, x, mode)
-    rows = []
-    for name, layer in named_layers(net).items():
-        args = (seen[name].params, seen[name].input)
-        if not all(jax.tree.leaves(partition(part)[0]) for part in (args, seen[name].output)):
-            continue
-        prefix = tuple(map(DictKey, name.split("/"))) if isinstance(net, Chain) else ()
-        for row in _check(name, _layer_subject, layer, args, seen[name].mode, seed, _length(x)):
-            row = _input_row(row, prefix)
-            rows.append(excuse(row) if name in excused else row)
-    return rows, y
+        seen = _compiled(_visitor, net)(params, x, mode)
+    return _Inspection(seen, excused, seed, _length(x)).rows("", net), seen[""][0].output
+
+
+@dataclass(frozen=True)
+class _Inspection:
+    """The checks of a network's layers, each at the arguments that it was `seen` to get."""
+
+    seen: dict[str, list[Visit]]
+    excused: set[str]
+    seed: int
+    batch_size: int | None
+
+    def rows(self, path: str, layer: Layer, every_call: bool = False) -> list[Row]:
+        """The children's rows and, if they pass, the layer's own."""
+
+        def of_children(every_call: bool) -> list[Row]:
+            children = layer.named_children().items()
+            return [r for n, child in children for r in self.rows(join(path, n), child, every_call)]
+
+        inner = of_children(every_call)
+        if type(layer) is Chain or not _all_sound(inner):  # a plain chain adds no rule
+            return inner
+        own = _end_to_end(self._own_rows(path, layer, every_call), inner)
+        skipped = any(len(self._calls(part)) > SAMPLED_CALLS for part in walk(layer, path))
+        if skipped and not (every_call or _all_sound(own)):
+            inner = of_children(every_call=True)
+        return inner + own if _all_sound(inner) else inner
+
+    def _own_rows(self, path: str, layer: Layer, every_call: bool) -> list[Row]:
+        """For each leaf, its worst row among the layer's calls."""
+        name, subject, calls = (
+            _name(path, layer),
+            _compiled(_layer_subject, layer),
+            self._calls(path),
+        )
+        if not every_call and len(calls) > SAMPLED_CALLS:
+            calls = [calls[i] for i in np.linspace(0, len(calls) - 1, SAMPLED_CALLS, dtype=int)]
+        worst: dict[str, Row] = {}
+        for visit, index in calls:
+            call = visit.call(index)
+            args = call.params, call.input
+            if all(jax.tree.leaves(partition(part)[0]) for part in (args, call.output)):
+                for row in _check(name, subject, args, call.mode, self.seed, self.batch_size):
+                    row = _input_row(row, tuple(map(DictKey, filter(None, path.split("/")))))
+                    worst[row.leaf] = max(row, worst.get(row.leaf, row), key=_severity)
+        rows = [excuse(row) if name in self.excused else row for row in worst.values()]
+        return (
+            [replace(r, hint=r.hint or _BY_AUTODIFF) for r in rows]
+            if uses_autodiff(layer)
+            else rows
+        )
+
+    def _calls(self, path: str) -> list[tuple[Visit, tuple[int, ...]]]:
+        return [(v, index) for v in self.seen[path] for index in np.ndindex(np.shape(v.loops))]
 
 
 def _check(
-    name: str,
-    build: Callable[[Any], Subject],
-    thing: Any,
-    args: Tree,
-    fixed: Tree,
-    seed: int,
-    batch_size: int | None = None,
+    name: str, subject: Subject, args: Tree, fixed: Tree, seed: int, batch_size: int | None = None
 ) -> list[Row]:
     floats, others = partition(jax.tree.map(jnp.asarray, args))
-    fixed = jax.tree.map(jnp.asarray, (others, fixed))
-    return check(name, _compiled(build, thing), floats, fixed, seed, batch_size)
+    return check(
+        name, subject, floats, jax.tree.map(jnp.asarray, (others, fixed)), seed, batch_size
+    )
 
 
 def _compiled(build: Callable[[Any], Any], thing: Any) -> Any:
@@ -138,19 +197,17 @@ def _compiled(build: Callable[[Any], Any], thing: Any) -> Any:
 
     A user's rule may call anything, and a check must not answer for code that has since changed.
     """
-    parts = list(_parts(thing))
+    parts = _parts(thing)
     if not all(map(is_builtin, parts)):
         return build(thing)
     rules = [getattr(type(part), name, None) for part in parts for name in ("forward", "backward")]
     return _cached(build, thing, tuple(rules))
 
 
-def _parts(thing: Any) -> Iterator[Any]:
-    yield thing
+def _parts(thing: Any) -> list[Any]:
     if isinstance(thing, Objective):
-        yield from (*_parts(thing.net), thing.loss)
-    elif isinstance(thing, Chain):
-        yield from (part for _, child in thing.children for part in _parts(child))
+        return [thing, thing.loss, *_parts(thing.net)]
+    return list(walk(thing).values()) if isinstance(thing, Layer) else [thing]
 
 
 @functools.lru_cache(maxsize=64)
@@ -158,11 +215,8 @@ def _cached(build: Callable[[Any], Any], thing: Any, rules: Any) -> Any:
     return build(thing)
 
 
-def _tracer(net: Layer) -> Callable[..., Any]:
-    def run(params: Params, x: Tree, mode: Mode) -> Any:
-        return trace(net, params, x, mode, lambda y: y), net(params, x, mode)
-
-    return jax.jit(run)
+def _visitor(net: Layer) -> Callable[..., Any]:
+    return jax.jit(functools.partial(visits, net))
 
 
 def _layer_subject(layer: Layer) -> Subject:
@@ -202,8 +256,8 @@ def _penalty_subject(objective: Objective) -> Subject:
 
 def _objective_subject(objective: Objective) -> Subject:
     return _scalar_subject(
-        lambda params, fixed: objective(params, fixed[:2], fixed[2]),
-        lambda params, fixed: objective.grad(params, fixed[:2], fixed[2]),
+        lambda params, fixed: objective(params, *fixed),
+        lambda params, fixed: objective.grad(params, *fixed),
     )
 
 
@@ -229,7 +283,7 @@ def _by_path(rows: list[Row]) -> list[Row]:
 
 
 def _end_to_end(whole: list[Row], parts: list[Row]) -> list[Row]:
-    """Rows for the whole network, which is inexact if any part is."""
+    """Rows for a whole, which is inexact if any of its parts is."""
     return list(map(excuse, whole)) if any(row.verdict == "inexact" for row in parts) else whole
 
 
@@ -237,21 +291,19 @@ def _all_sound(rows: list[Row]) -> bool:
     return all(row.verdict in ("ok", "inexact") for row in rows)
 
 
-def _has_own_wiring(layer: Layer) -> bool:
-    """Whether some container, such as `Residual`, has a backward rule of its own."""
-    return isinstance(layer, Chain) and (
-        type(layer) is not Chain or any(_has_own_wiring(child) for _, child in layer.children)
-    )
+def _severity(row: Row) -> int:
+    return ("ok", "inconclusive", "wrong").index(row.verdict)
 
 
-def _excused(inexact: Iterable[str], layers: Iterable[str]) -> set[str]:
-    """The layers that `inexact` names, directly or by a block that holds them."""
-    families = {
-        name: ["/".join(name.split("/")[: i + 1]) for i in range(name.count("/") + 1)]
-        for name in layers
-    }
-    names = inexact_names(inexact, [name for family in families.values() for name in family])
-    return {name for name, family in families.items() if names.intersection(family)}
+def _name(path: str, layer: Layer) -> str:
+    return path or ("network" if layer.named_children() else snake_name(layer))
+
+
+def _excused(inexact: Iterable[str], net: Layer, *others: str) -> set[str]:
+    """The rules that `inexact` names, directly or by a block that holds them."""
+    known = [*(_name(path, layer) for path, layer in walk(net).items()), *others]
+    blocks = tuple(f"{name}/" for name in inexact_names(inexact, known))
+    return {name for name in known if f"{name}/".startswith(blocks)}
 
 
 def _training_mode(net: Layer, params: Params, seed: int) -> Mode:
@@ -263,4 +315,5 @@ def _length(batch: Tree) -> int | None:
     return shape[0] if shape else None
 
 
+_BY_AUTODIFF = "its backward rule is autodiff, so no hand rule was checked"
 _NOTHING = "there is nothing to check: no layer maps floats to floats"

@@ -1,3 +1,7 @@
-"""The protocols of layers and losses, and nothing that uses them."""
+"""The protocols of layers, containers and losses, and what works through them alone."""
 
-__all__: list[str] = []
+from jaxnet.core.autodiff import AutodiffLayer
+from jaxnet.core.container import Container
+from jaxnet.core.summary import Summary, summary
+
+__all__ = ["AutodiffLayer", "Container", "Summary", "summary"]

@@ -1,13 +1,90 @@
-"""Hand rules offered to JAX's autodiff."""
+"""Hand rules offered to JAX's autodiff, and autodiff in place of a hand rule."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 
-from jaxnet.core.chain import require_layer
-from jaxnet.core.layer import Layer, Mode, Params, run_backward, run_forward
-from jaxnet.core.trees import Tree, cast_like, is_array, is_inexact, split
+from jaxnet.core.layer import (
+    Layer,
+    Mode,
+    Params,
+    require_layer,
+    require_pair,
+    run_backward,
+    run_forward,
+)
+from jaxnet.core.trees import (
+    Tree,
+    cast_like,
+    combine,
+    freeze,
+    gradients_for,
+    is_inexact,
+    partition,
+    refill,
+    thaw,
+)
+
+
+@dataclass(frozen=True)
+class AutodiffLayer(Layer):
+    """A layer whose backward rule is autodiff, to get a model running before it has a rule.
+
+    Write `forward` as for any layer. Its `saved` may be None, as only `next_state` reads it.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Make `forward` save its own arguments too, at which `backward` differentiates it."""
+        super().__init_subclass__(**kwargs)
+        own = vars(cls)
+        if "forward" in own and "backward" not in own:
+            cls.forward = _saving_arguments(own["forward"])  # type: ignore[method-assign]
+        if "next_state" in own:
+            cls.next_state = _without_arguments(own["next_state"])  # type: ignore[method-assign]
+
+    def backward(self, params: Params, saved: Any, dy: Tree) -> tuple[Params, Tree]:
+        floats, others = partition((params, saved.x))
+
+        def output(floats: Tree) -> Tree:
+            params, x = combine(floats, others)
+            return partition(self.forward(params, x, saved.mode)[0])[0]
+
+        y, pull = jax.vjp(output, floats)
+        dparams, dx = pull(cast_like(refill(y, gradients_for("dy", dy, y)), y))[0]
+        return dparams, dx
+
+
+def uses_autodiff(layer: Layer) -> bool:
+    """Whether the backward rule of `layer` is autodiff, and so has yet to be written."""
+    return type(layer).backward is AutodiffLayer.backward
+
+
+class _Arguments(NamedTuple):
+    x: Tree
+    mode: Mode
+    saved: Any
+
+
+def _saving_arguments(forward: Callable[..., Any]) -> Any:
+    @functools.wraps(forward)
+    def saving(self: Layer, params: Params, x: Tree, mode: Mode) -> Any:
+        y, saved = require_pair(self, "forward", "(y, saved)", forward(self, params, x, mode))
+        return y, _Arguments(x, mode, saved)
+
+    return saving
+
+
+def _without_arguments(next_state: Callable[..., Any]) -> Any:
+    @functools.wraps(next_state)
+    def plain(self: Layer, state: Tree, saved: Any) -> Tree:
+        while isinstance(saved, _Arguments):
+            saved = saved.saved
+        return next_state(self, state, saved)
+
+    return plain
 
 
 def custom_vjp(layer: Layer) -> Callable[..., Tree]:
@@ -22,11 +99,11 @@ def custom_vjp(layer: Layer) -> Callable[..., Tree]:
 
     def forward(params: Params, x: Tree, mode: Mode) -> tuple[Tree, Any]:
         y, saved = run_forward(layer, params, x, mode)
-        return y, (params, x, split(saved, is_array))  # saved shapes and flags stay static
+        return y, (params, x, freeze(saved))
 
     def backward(residuals: Any, dy: Tree) -> tuple[Params, Tree, None]:
-        params, x, (arrays, frame) = residuals
-        gradients = run_backward(layer, params, x, frame.fill(arrays), dy)
+        params, x, saved = residuals
+        gradients = run_backward(layer, params, x, thaw(saved), dy)
         dparams, dx = jax.tree.map(
             lambda leaf, gradient: gradient if is_inexact(leaf) else None, (params, x), gradients
         )

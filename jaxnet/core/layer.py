@@ -1,21 +1,27 @@
 """What a layer is, and how its two rules are called."""
 
+import dataclasses
 import functools
 import re
 import zlib
 from abc import abstractmethod
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, TypeAlias
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.core.trees import Tree, is_inexact, mismatch
-from jaxnet.core.validate import Description
+from jaxnet.core.arrays import as_arrays
+from jaxnet.core.trees import Tree, gradients_for, is_inexact, mismatch
+from jaxnet.core.validate import Description, add_an_axis, printable
 
 Params: TypeAlias = Any
 """Parameters, or their gradients: nested dicts of arrays."""
+
+Output: TypeAlias = Literal["scores", "probabilities", "distribution"]
+"""What is known of an output: nothing, that it lies from 0 to 1, or that its rows sum to 1 too."""
 
 
 def child_key(key: Array, name: str) -> Array:
@@ -26,22 +32,28 @@ def child_key(key: Array, name: str) -> Array:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mode:
-    """What dropout and batch norm need beyond parameters and input.
+    """What some layers need beyond parameters and input.
 
     Attributes:
         key: The source of randomness.
         state: Running statistics, from `layer.init_state` or `run.state`.
         train: Whether this is training rather than evaluation.
+        mask: Which places of a batch of sequences are not padding, or None for all.
     """
 
     key: Array | None = None
     state: Tree = None
     train: bool = field(default=False, metadata={"static": True})
+    mask: Array | None = None
 
     def child(self, name: str) -> "Mode":
         """The mode of the child called `name`: its own key and its share of the state."""
         key = None if self.key is None else child_key(self.key, name)
-        return Mode(key, None if self.state is None else self.state.get(name), self.train)
+        return replace(self, key=key, state=None if self.state is None else self.state.get(name))
+
+    def at(self, step: Array | int) -> "Mode":
+        """The mode for one step of a loop, with a key of its own."""
+        return replace(self, key=None if self.key is None else jax.random.fold_in(self.key, step))
 
 
 @dataclass(frozen=True)
@@ -50,13 +62,6 @@ class Layer(metaclass=Description):
 
     Subclass it as a frozen dataclass, and write `forward` and `backward`.
     """
-
-    # These two and `batch_last` guide `jaxnet.fast`, which believes them of built-in layers only.
-    reach: ClassVar[Literal["entry", "example", "batch"]] = "batch"
-    """How much of the input one output may depend on. A chain's children may reach further."""
-
-    commutes_with_max: ClassVar[bool] = False
-    """Whether max pooling gives the same values and gradients before this layer as after it."""
 
     def init(self, key: Array, x: Tree) -> Params:
         """Fresh parameters, whose sizes and float dtype follow the sample input `x`."""
@@ -88,19 +93,36 @@ class Layer(metaclass=Description):
         leaves, structure = jax.tree.flatten(x)
         specs = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
         if problem := mismatch("params", params, _expected_params(self, structure, specs)):
-            raise LayerError(self, f"{problem} for an input of shape {jax.tree.map(jnp.shape, x)}")
+            shape = jax.tree.map(jnp.shape, x)
+            raise LayerError(self, f"{problem} for an input of shape {shape}{add_an_axis(x)}")
 
-    def gives_probabilities(self, given: bool) -> bool:
-        """Whether the output is probabilities, `given` that the input is or is not."""
-        return False
-
-    def batch_last(self) -> "Layer | None":
-        """A twin for images with the axes `(channels, height, width, batch)`, if there is one."""
+    def cannot_learn_from(self, x: Tree) -> str | None:
+        """Why training on batches shaped like `x` would teach this layer nothing, if so."""
         return None
+
+    def gives(self, given: Output) -> Output:
+        """What is known of the output, `given` what is known of the input."""
+        return "scores"
+
+    def named_children(self) -> "dict[str, Layer]":
+        """The layers that this one holds. See `Container`."""
+        return {}
+
+    def with_children(self, children: "Mapping[str, Layer]") -> Self:
+        """The same layer around other children."""
+        return self
 
     def __call__(self, params: Params, x: Tree, mode: Mode = Mode()) -> Tree:
         """The output alone."""
-        return run_forward(self, params, x, mode)[0]
+        return run_forward(self, params, as_arrays("x", x), mode)[0]
+
+    def __str__(self) -> str:
+        """A line for each layer, with the settings that are not the defaults."""
+        return "\n".join(
+            printable("  " * path.count("/") + f"  {path.rpartition('/')[2]}: " * bool(path))
+            + printable(f"{type(layer).__name__}({', '.join(_settings(layer))})")
+            for path, layer in walk(self).items()
+        )
 
 
 class FloatLayer(Layer):
@@ -125,15 +147,39 @@ class FloatLayer(Layer):
 class LayerError(ValueError):
     """A layer met a setting, an input or parameters that do not suit it."""
 
-    def __init__(self, layer: Layer, problem: str) -> None:
+    def __init__(self, layer: Layer, problem: str, path: tuple[str, ...] = ()) -> None:
         super().__init__(layer, problem)
-        self.path: tuple[str, ...] = ()  # filled in by each enclosing network
+        self.path = path  # each enclosing container adds to it
 
     def __str__(self) -> str:
         layer, problem = self.args
         kind = type(layer).__name__
         where = f"layer {'/'.join(self.path)} ({kind})" if self.path else kind
-        return f"{where}: {problem}"
+        return printable(f"{where}: {problem}")
+
+
+def require_layer(name: str, layer: object) -> None:
+    """Refuse anything but a layer, such as the class `Relu` in place of `Relu()`."""
+    if not isinstance(layer, Layer):
+        raise TypeError(f"{name} is {layer!r}, expected a jaxnet.Layer instance such as Relu()")
+
+
+def walk(layer: Layer, path: str = "") -> dict[str, Layer]:
+    """`layer` and every layer inside it by its path, parents first. Its own path is empty."""
+    found = {path: layer}
+    for name, child in layer.named_children().items():
+        found |= walk(child, join(path, name))
+    return found
+
+
+def join(path: str, name: str) -> str:
+    """The path of a child."""
+    return f"{path}/{name}" if path else name
+
+
+def parameter_dtype(x: Array) -> Any:
+    """The dtype of `x`, but at least float32: in half precision, small updates round away."""
+    return jnp.promote_types(jnp.result_type(x), jnp.float32)
 
 
 def snake_name(thing: object) -> str:
@@ -147,6 +193,12 @@ def is_builtin(thing: object) -> bool:
     return type(thing).__module__.startswith("jaxnet.")
 
 
+def checked(layer: Layer, x: Tree) -> Tree:
+    """A sample input for `init` as arrays, once `check_input` has passed it."""
+    layer.check_input(x := as_arrays("x", x))
+    return x
+
+
 def run_forward(layer: Layer, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Any]:
     """`layer.forward`, once the input and the parameters are known to fit."""
     if not isinstance(mode, Mode):
@@ -154,14 +206,16 @@ def run_forward(layer: Layer, params: Params, x: Tree, mode: Mode) -> tuple[Tree
     layer.check_input(x)
     params, x = jax.tree.map(jnp.asarray, (params, x))
     layer.check_params(params, x)
-    return _pair(layer, "forward", "(y, saved)", layer.forward(params, x, mode))
+    return require_pair(layer, "forward", "(y, saved)", layer.forward(params, x, mode))
 
 
 def run_backward(
     layer: Layer, params: Params, x: Tree, saved: Any, dy: Tree
 ) -> tuple[Params, Tree]:
     """`layer.backward`, with its gradients held to the shapes and dtypes of `params` and `x`."""
-    dparams, dx = _pair(layer, "backward", "(dparams, dx)", layer.backward(params, saved, dy))
+    dparams, dx = require_pair(
+        layer, "backward", "(dparams, dx)", layer.backward(params, saved, dy)
+    )
     return _gradient(layer, "dparams", dparams, params), _gradient(layer, "dx", dx, x)
 
 
@@ -170,7 +224,8 @@ def _expected_params(layer: Layer, structure: Any, specs: tuple[Any, ...]) -> Pa
     return jax.eval_shape(lambda x: layer.init(jax.random.key(0), x), structure.unflatten(specs))
 
 
-def _pair(layer: Layer, rule: str, expected: str, result: Any) -> tuple[Any, Any]:
+def require_pair(layer: Layer, rule: str, expected: str, result: Any) -> tuple[Any, Any]:
+    """The `result` of one of a layer's rules, which must be a pair."""
     if not isinstance(result, tuple) or len(result) != 2:
         came = f"{len(result)} values" if isinstance(result, tuple) else "a single value"
         raise LayerError(layer, f"{rule} returned {came}, expected the pair {expected}")
@@ -179,19 +234,30 @@ def _pair(layer: Layer, rule: str, expected: str, result: Any) -> tuple[Any, Any
 
 def _gradient(layer: Layer, name: str, gradient: Tree, of: Tree) -> Tree:
     """Integer leaves have no gradient: whatever the rule gave for them becomes zeros."""
-    given = dict(jax.tree.leaves_with_path(gradient))
-    known = dict(jax.tree.leaves_with_path(of))
-    floats = {path: leaf for path, leaf in known.items() if is_inexact(leaf)}
-    if given.keys() - known.keys() or any(
-        path not in given or jnp.shape(given[path]) != jnp.shape(leaf)
-        for path, leaf in floats.items()
-    ):
-        problem = mismatch(name, gradient, of)
-        raise LayerError(layer, f"backward returned the wrong gradient: {problem}")
+    try:
+        given = iter(gradients_for(name, gradient, of))
+    except ValueError:
+        problem = f"backward returned the wrong gradient: {mismatch(name, gradient, of)}"
+        raise LayerError(layer, problem) from None
 
-    def settle(path: Any, leaf: Any) -> Array:
-        if path in floats:
-            return jnp.asarray(given[path], jnp.result_type(leaf))
+    def settle(leaf: Any) -> Array:
+        if is_inexact(leaf):
+            return jnp.asarray(next(given), jnp.result_type(leaf))
         return jnp.zeros(jnp.shape(leaf))
 
-    return jax.tree.map_with_path(settle, of)
+    return jax.tree.map(settle, of)
+
+
+def _settings(layer: Layer) -> list[str]:
+    """`name=value` for each field that holds no layer and does not have its default."""
+    shown = []
+    for setting in dataclasses.fields(layer):
+        value, default = getattr(layer, setting.name), setting.default
+        # Sizes are stored as pairs, and a container without children holds an empty tuple.
+        if value not in (default, (default, default), ()) and not _holds_layers(value):
+            shown.append(f"{setting.name}={getattr(value, '__name__', None) or repr(value)}")
+    return shown
+
+
+def _holds_layers(value: object) -> bool:
+    return any(isinstance(leaf, Layer) for leaf in jax.tree.leaves(value))

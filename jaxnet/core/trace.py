@@ -1,16 +1,28 @@
-"""Backpropagation laid open: what each layer received and returned."""
+"""A network laid open: what each of its layers received and returned."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import get_opaque_trace_state
 
-from jaxnet.core.chain import Chain, leaf_layers
-from jaxnet.core.layer import Layer, Mode, Params, run_backward, run_forward, snake_name
-from jaxnet.core.trees import Tree
+from jaxnet.core.layer import (
+    Layer,
+    LayerError,
+    Mode,
+    Params,
+    join,
+    run_backward,
+    run_forward,
+    snake_name,
+    walk,
+)
+from jaxnet.core.trees import Tree, find
 
 
 @jax.tree_util.register_dataclass
@@ -31,37 +43,135 @@ class LayerTrace:
     dinput: Tree
 
 
-def named_layers(net: Layer) -> dict[str, Layer]:
-    """The layers of a network by full name. A lone layer goes by its kind."""
-    return leaf_layers(net) if isinstance(net, Chain) else {snake_name(net): net}
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Visit:
+    """A layer's part in a forward pass. In a loop it is a stack of calls, shaped like `loops`."""
+
+    path: str = field(metadata={"static": True})
+    params: Params
+    input: Tree
+    mode: Mode
+    output: Tree
+    saved: Any
+    loops: Any = np.False_
+
+    def call(self, index: tuple[int, ...]) -> "Visit":
+        """One call out of the stack."""
+        return jax.tree.map(lambda leaf: leaf[index], self) if index else self
+
+
+def visits(net: Layer, params: Params, x: Tree, mode: Mode) -> dict[str, list[Visit]]:
+    """Run `net` forward, and give the visits to each layer by its path.
+
+    They travel in `saved`, which is the one way out of a container's `scan` or `vmap`.
+    """
+    found: dict[str, list[Visit]] = {path: [] for path in walk(net)}
+
+    def collect(saved: Any) -> None:
+        for visit in find(saved, Visit):
+            found[visit.path].append(replace(visit, saved=None))
+            collect(visit.saved)
+
+    collect(run_forward(_watched(net, _Watched), params, x, mode)[1])
+    return found
+
+
+def visited_shapes(net: Layer, params: Params, x: Tree, mode: Mode) -> dict[str, list[Visit]]:
+    """`visits` without computing anything: the shapes and dtypes of each visit's first call."""
+
+    def firsts(*args: Any) -> dict[str, list[Visit]]:
+        found = visits(net, *args).items()
+        return {path: [v.call((0,) * np.ndim(v.loops)) for v in seen] for path, seen in found}
+
+    return jax.eval_shape(firsts, params, x, mode)  # type: ignore[no-any-return]
+
+
+def learning_obstacle(net: Layer, params: Params, x: Tree, mode: Mode) -> str | None:
+    """Which layer cannot learn from a batch shaped like `x`, and why, if there is one."""
+    seen = visited_shapes(net, params, x, mode)
+    for path, layer in walk(net).items():
+        for visit in seen[path]:
+            if problem := layer.cannot_learn_from(visit.input):
+                return str(LayerError(layer, problem, (path,) if path else ()))
+    return None
 
 
 def trace(
     net: Layer, params: Params, x: Tree, mode: Mode, gradient_at: Callable[[Tree], Tree]
 ) -> OrderedDict[str, LayerTrace]:
-    """Run `net` forward, then backward from `gradient_at(output)`, watching every layer."""
-    log: dict[str, LayerTrace] = {}
-    watched = {
-        name: _Watched(layer, partial(log.__setitem__, name))
-        for name, layer in named_layers(net).items()
+    """Run `net` forward, then backward from `gradient_at(output)`, watching the innermost layers.
+
+    A layer that is called more than once is listed as `name[0]`, `name[1]`…
+    """
+    log: dict[str, list[LayerTrace]] = defaultdict(list)
+    level = get_opaque_trace_state()
+
+    def tell(path: str, step: LayerTrace) -> None:
+        if get_opaque_trace_state() == level:  # values cannot leave a container's own `vmap`
+            log[path].insert(0, step)
+
+    traced = _watched(net, partial(_Traced, tell=tell))
+    y, saved = run_forward(traced, params, x, mode)
+    run_backward(traced, params, x, saved, gradient_at(y))
+    steps = OrderedDict()  # JAX sorts a plain dict
+    for path, layer in walk(net).items():
+        if not any(log[join(path, name)] for name in layer.named_children()):
+            for i, step in enumerate(log[path]):
+                steps[(path or snake_name(net)) + f"[{i}]" * (len(log[path]) > 1)] = step
+    return steps
+
+
+def named_layers(net: Layer) -> dict[str, Layer]:
+    """The layers of a network by full name. A lone layer goes by its kind."""
+    return {
+        p or snake_name(net): part for p, part in walk(net).items() if not part.named_children()
     }
-    net = net.replace(**watched) if isinstance(net, Chain) else watched[snake_name(net)]
-    y, saved = run_forward(net, params, x, mode)
-    run_backward(net, params, x, saved, gradient_at(y))
-    return OrderedDict((name, log[name]) for name in watched)  # JAX sorts a plain dict
+
+
+def _watched(layer: Layer, watcher: Callable[[Layer, str], Layer], path: str = "") -> Layer:
+    children = layer.named_children().items()
+    inner = {name: _watched(child, watcher, join(path, name)) for name, child in children}
+    return watcher(layer.with_children(inner), path)
 
 
 @dataclass(frozen=True)
 class _Watched(Layer):
+    """Stands in for a layer, and saves a `Visit`."""
+
     layer: Layer
-    tell: Callable[[LayerTrace], None]
+    path: str
 
-    def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Any]:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.layer, name)  # a container may read its child's settings
+
+    def init(self, key: Array, x: Tree) -> Params:
+        return self.layer.init(key, x)
+
+    def check_params(self, params: Params, x: Tree) -> None:
+        """`forward` leaves that to the layer."""
+
+    def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Visit]:
         y, saved = run_forward(self.layer, params, x, mode)
-        return y, (x, mode, y, saved)
+        return y, Visit(self.path, params, x, mode, y, saved)
 
-    def backward(self, params: Params, saved: Any, dy: Tree) -> tuple[Params, Tree]:
-        x, mode, y, kept = saved
-        dparams, dx = run_backward(self.layer, params, x, kept, dy)
-        self.tell(LayerTrace(params, x, mode, y, dy, dparams, dx))
-        return dparams, dx
+    def backward(self, params: Params, saved: Visit, dy: Tree) -> tuple[Params, Tree]:
+        return run_backward(self.layer, params, saved.input, saved.saved, dy)
+
+
+@dataclass(frozen=True)
+class _Traced(_Watched):
+    """Tells of each backward pass too. With `jit` disabled, a container's loops are Python's."""
+
+    tell: Callable[[str, LayerTrace], None]
+
+    def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Visit]:
+        with jax.disable_jit(bool(self.layer.named_children())):
+            return super().forward(params, x, mode)
+
+    def backward(self, params: Params, saved: Visit, dy: Tree) -> tuple[Params, Tree]:
+        with jax.disable_jit(bool(self.layer.named_children())):
+            gradients = super().backward(params, saved, dy)
+        step = LayerTrace(params, saved.input, saved.mode, saved.output, dy, *gradients)
+        self.tell(self.path, step)
+        return gradients

@@ -88,6 +88,22 @@ def count_examples(name: str, data: Tree) -> int:
     return int(next(iter(lengths.values())))
 
 
+def require_rows(x: Tree, y: Tree) -> Tree:
+    """`y`, unless a layer has taken a batch `x` of single numbers for one example's features."""
+    if add_an_axis(x) and (shape := np.shape(jax.tree.leaves(y)[0]))[:1] != x.shape:
+        raise ValueError(
+            f"x has shape {x.shape} and gives an output of shape {shape}, "
+            f"expected one row for each example{add_an_axis(x)}"
+        )
+    return y
+
+
+def add_an_axis(x: Tree) -> str:
+    """The end of a message about an input `x`, if it has one axis where two are usual."""
+    is_flat = is_array(x) and x.ndim == 1
+    return "; if each example is one number, add an axis with x[:, None]" if is_flat else ""
+
+
 def _require_fit_for_jax(name: str, array: np.ndarray) -> None:
     """JAX takes only numbers, and unless float64 is enabled it wraps large integers around."""
     if array.dtype.kind in "OSUMm" or not array.dtype.isnative:

@@ -7,32 +7,32 @@ from typing import TypeAlias
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.core.chain import Chain
-from jaxnet.core.layer import Layer, Mode, Params, is_builtin
+from jaxnet.core.layer import Layer, Mode, Params
 from jaxnet.fast.conv import BatchLastConv
 from jaxnet.fast.pixels import apart
-from jaxnet.fast.pooling import BatchLastMaxPool, BatchLastMeanPool
+from jaxnet.fast.pooling import BatchLastMaxPool
+from jaxnet.fast.table import SERIAL, facts
+from jaxnet.layers.pooling import MaxPool
 
-Children: TypeAlias = list[tuple[str, Layer]]
-
-_NEED_IMAGES = (BatchLastConv, BatchLastMaxPool, BatchLastMeanPool)
+Run: TypeAlias = list[tuple[str, Layer]]
 
 
 def with_batch_last(net: Layer) -> Layer:
     """A network with the same function, parameters and state, and twins for its image layers."""
-    if not (isinstance(net, Chain) and is_builtin(net)):
-        return net
-    children: Children = []
-    for _, group in groupby(net.children, lambda child: _twin(child[1]) is None):
+    children = net.named_children().items()
+    if type(net) not in SERIAL:
+        return net.with_children({name: with_batch_last(child) for name, child in children})
+    rewritten: Run = []
+    for is_plain, group in groupby(children, lambda child: _twin(child[1]) is None):
         run = list(group)
         # Activations and batch norm take other inputs too, so they cannot open a run.
-        while run and not isinstance(_twin(run[0][1]), _NEED_IMAGES):
+        while run and (is_plain or not _needs_images(run[0][1])):
             name, layer = run.pop(0)
-            children.append((name, with_batch_last(layer)))
+            rewritten.append((name, with_batch_last(layer)))
         if run:
             name = run[0][0]  # and no other child has a slash in its name
-            children += [(f"{name}/in", _SwapAxes()), *_twins(run), (f"{name}/out", _SwapAxes())]
-    return net.with_children(children)
+            rewritten += [(f"{name}/in", _SwapAxes()), *_twins(run), (f"{name}/out", _SwapAxes())]
+    return net.with_children(dict(rewritten))
 
 
 @dataclass(frozen=True)
@@ -50,29 +50,34 @@ def _swapped(images: Array) -> Array:
     return jnp.swapaxes(images, 0, 3)
 
 
+def _needs_images(layer: Layer) -> bool:
+    return facts(layer).needs_images or any(map(_needs_images, layer.named_children().values()))
+
+
 def _twin(layer: Layer) -> Layer | None:
     """What stands in for `layer` on batch-last images, if anything can."""
-    if not is_builtin(layer):
+    twin, children = facts(layer).batch_last(layer), layer.named_children()
+    twins = {name: made for name, child in children.items() if (made := _twin(child)) is not None}
+    if twin is None or len(twins) < len(children):
         return None
-    if layer.reach != "entry":
-        return layer.batch_last()
-    if not isinstance(layer, Chain):
-        return layer
-    whole = all(_twin(child) is not None for _, child in layer.children)
-    return layer.with_children(_twins(list(layer.children))) if whole else None
+    return twin.with_children(dict(_fused(list(twins.items()))) if type(layer) in SERIAL else twins)
 
 
-def _twins(run: Children) -> Children:
-    """The twins of a run, with each max pooling as early as it can be."""
-    twins: Children = []
-    for name, layer in run:
-        twin, place = _twin(layer) or layer, len(twins)
+def _twins(run: Run) -> Run:
+    return _fused([(name, _twin(layer) or layer) for name, layer in run])
+
+
+def _fused(run: Run) -> Run:
+    """A run of twins with each max pooling as early as it can be, or inside a convolution."""
+    twins: Run = []
+    for name, twin in run:
+        place = len(twins)
         if isinstance(twin, BatchLastMaxPool):
-            while place and twins[place - 1][1].commutes_with_max:
+            while place and facts(twins[place - 1][1]).commutes_with_max:
                 place -= 1
             conv_name, conv = twins[place - 1] if place else ("", None)
-            if twin.halves and isinstance(conv, BatchLastConv) and conv.can_pool:
-                twins[place - 1] = conv_name, replace(conv, pooled=True, can_pool=False)
+            if twin.plain == MaxPool(2) and isinstance(conv, BatchLastConv) and conv.can_pool:
+                twins[place - 1] = conv_name, replace(conv, pooled=True)
                 continue
         twins.insert(place, (name, twin))
     return twins

@@ -1,4 +1,4 @@
-"""Which shortcuts apply to one pass forward and back."""
+"""The one place where the shortcuts are applied, for training, evaluation and prediction."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,13 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jaxnet.core.layer import Layer, Mode, Params, is_builtin
+from jaxnet.core.layer import Layer, Mode, Params, walk
 from jaxnet.core.loss import Loss
 from jaxnet.core.trees import Tree, is_array, is_traced
+from jaxnet.core.validate import require_rows
 from jaxnet.fast.batch_last import with_batch_last
-from jaxnet.fast.chunks import count_chunks, in_chunks, is_per_example
+from jaxnet.fast.chunks import count_chunks, in_chunks
+from jaxnet.fast.table import facts
 
 FEWEST_IMAGES = 4
 """With fewer, the batch axis is too short to be the innermost loop."""
@@ -22,34 +24,43 @@ LONGEST_SIDE = 128
 
 
 def fastest(
-    both_ways: Callable[..., Any],
+    compute: Callable[..., Any],
     net: Layer,
-    loss: Loss,
+    loss: Loss | None,
     params: Params,
-    batch: tuple[Tree, Tree],
+    batch: tuple[Tree, Tree, Array | None],
     mode: Mode,
 ) -> Any:
-    """`both_ways(net, batch)`, which is `((mean loss, next state), gradient)`, by the best route.
+    """`compute(net, loss, x, target, weights)` for a batch of the last three, by the best route.
 
-    The shortcuts are for code that is compiled for a single CPU. See `in_chunks` for the third
-    argument of `both_ways`.
+    Given a loss, the results must add up over parts of the batch. The shortcuts are for code
+    that is compiled for a single CPU.
     """
-    plain = partial(both_ways, net, batch)
+    plain = partial(compute, net, loss, *batch)
     if not is_traced((params, batch)) or not jax.sharding.get_abstract_mesh().empty:
         return plain()
 
     x = batch[0]
     twin = with_batch_last(net) if _suits_batch_last(params, x) else net
-    divisible = is_per_example(net) and is_builtin(loss) and not jax.tree.leaves(mode.state)
+    separate = all(facts(part).per_example for part in (*walk(net).values(), loss))
+    divisible = separate and not jax.tree.leaves((mode.state, mode.mask))
     chunks = count_chunks(net, params, x, mode) if divisible else 1
     if chunks == 1 and twin == net:
         return plain()
 
     jax.eval_shape(plain)  # the plain rules have the error messages
-    if chunks == 1:
-        return lax.platform_dependent(cpu=partial(both_ways, twin, batch), default=plain)
-    fast = partial(in_chunks, partial(both_ways, twin), batch, chunks)
+    fast = partial(compute, twin, loss)
+    fast = partial(fast, *batch) if chunks == 1 else partial(in_chunks, fast, batch, chunks)
     return lax.platform_dependent(cpu=fast, default=plain)
+
+
+def fastest_output(net: Layer, params: Params, x: Tree, mode: Mode) -> Tree:
+    """`net(params, x, mode)` for a batch `x`, by the best route."""
+
+    def output(net: Layer, *_: None) -> Tree:
+        return require_rows(x, net(params, x, mode))
+
+    return fastest(output, net, None, params, (x, None, None), mode)
 
 
 def _suits_batch_last(params: Params, x: Tree) -> bool:

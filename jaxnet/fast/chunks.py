@@ -9,23 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.core.chain import Chain
-from jaxnet.core.layer import Layer, Mode, Params, is_builtin, run_forward
+from jaxnet.core.batches import slice_rows
+from jaxnet.core.layer import Layer, Mode, Params, run_forward
 from jaxnet.core.trees import Tree, cast_like, widen
 from jaxnet.core.validate import count_examples
+from jaxnet.core.weights import weights_or_ones
 
 CHUNK_BYTES = 8 * 2**20
 """About how much the forward pass of one chunk should save."""
 
 SHORTEST_CHUNK = 32
 """With fewer examples, the matmuls and the batch-last loops lose speed."""
-
-
-def is_per_example(layer: Layer) -> bool:
-    """Whether `layer` is known to give an example the same output in any batch."""
-    children = layer.children if isinstance(layer, Chain) else ()
-    known = is_builtin(layer) and layer.reach != "batch"
-    return known and all(is_per_example(child) for _, child in children)
 
 
 def count_chunks(net: Layer, params: Params, x: Tree, mode: Mode) -> int:
@@ -41,19 +35,21 @@ def count_chunks(net: Layer, params: Params, x: Tree, mode: Mode) -> int:
     return 1 << round(math.log2(max(wanted, 1)))
 
 
-def in_chunks(both_ways: Callable[[Tree, Array], Tree], batch: Tree, chunks: int) -> Tree:
-    """The sum of `both_ways(chunk, shares)` over equal chunks of `batch`.
+def in_chunks(compute: Callable[..., Tree], batch: Tree, chunks: int) -> Tree:
+    """The sum of `compute(x, target, weights)` over equal chunks of `batch`, which is those three.
 
-    `shares` is each example's weight in the mean. The last chunk ends where the batch does, and
-    gives no weight to examples that it has in common with the one before.
+    The last chunk ends where the batch does, and gives no weight to examples that it has in common
+    with the one before.
     """
     count = count_examples("batch", batch)
     size = -(-count // chunks)
 
     def part(first: Array) -> Tree:
         start = jnp.minimum(first, count - size)
-        chunk = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), batch)
-        return both_ways(chunk, jnp.where(start + jnp.arange(size) < first, 0, 1 / count))
+        x, target, weights = slice_rows(batch, start, size)
+        weights = weights_or_ones(weights, x)
+        is_repeated = start + lax.broadcasted_iota(start.dtype, weights.shape, 0) < first
+        return compute(x, target, weights * ~is_repeated)
 
     def add(total: Tree, first: Array) -> tuple[Tree, None]:
         return jax.tree.map(jnp.add, total, part(first)), None

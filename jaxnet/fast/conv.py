@@ -16,10 +16,11 @@ import numpy as np
 from jax import Array
 
 from jaxnet.core.layer import Layer, Mode, Params
-from jaxnet.core.slides import Slide, Sliding
 from jaxnet.core.trees import widen
 from jaxnet.fast.pixels import PixelMap, apart
 from jaxnet.fast.pooling import first_max
+from jaxnet.layers.conv import Conv
+from jaxnet.layers.windows import Slide, pair
 
 WINOGRAD_CHANNELS = 24
 """From this many channels in and out, Winograd's cheaper products repay its additions."""
@@ -33,12 +34,16 @@ class BatchLastConv(Layer):
     """The twin of a `Conv`, and with `pooled` of the `MaxPool(2)` after it too.
 
     A tile then yields exactly one pooling window, so the unpooled image is never put together.
-    That pays only where neighbouring outputs share most of their pixels, as `can_pool` says.
     """
 
-    plain: Sliding
-    can_pool: bool
+    plain: Conv
     pooled: bool = False
+
+    @property
+    def can_pool(self) -> bool:
+        """Whether pooling pays, as it does where neighbouring outputs share most pixels."""
+        dense = self.plain.stride == self.plain.dilation == (1, 1)
+        return dense and min(pair(self.plain.kernel)) > 1 and not self.pooled
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
         w = params["w"]
@@ -131,4 +136,8 @@ def _pool(windows: Array) -> tuple[Array, Array]:
 
 
 def _unpool(winner: Array, dy: Array) -> Array:
-    return jnp.where(winner == np.arange(4, dtype=np.int8).reshape(2, 2, 1, 1, 1, 1), dy, 0)
+    return jnp.where(
+        winner[None, None] == np.arange(4, dtype=np.int8).reshape(2, 2, 1, 1, 1, 1),
+        dy[None, None],
+        0,
+    )

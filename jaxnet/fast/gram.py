@@ -20,9 +20,9 @@ from jax import Array, lax
 from jax.tree_util import DictKey
 
 from jaxnet.core.chain import Chain
-from jaxnet.core.layer import Layer, Mode, Params, is_builtin, snake_name
+from jaxnet.core.layer import Layer, Mode, Params
 from jaxnet.core.trees import Tree, is_array
-from jaxnet.objective import Objective
+from jaxnet.layers.dense import Dense, Flatten
 
 LARGEST_BATCH = 12
 """Beyond this, a step does enough work for each pass over the weights."""
@@ -33,36 +33,35 @@ FEWEST_INPUTS, FEWEST_WEIGHTS = 512, 75_000
 
 @dataclass(frozen=True)
 class GramBlocks:
-    """An objective and an optimiser, rewritten to train e in blocks of `steps` steps."""
+    """A network and an optimiser, rewritten to train e in blocks of `steps` steps."""
 
-    objective: Objective
+    net: Layer
     optimizer: Any
     name: str
     steps: int
 
-    def take(self, step: Callable[..., Any], run: Any, block: tuple[Array, Tree]) -> Any:
+    def take(self, step: Callable[..., Any], run: Any, block: Tree) -> Any:
         """Scan `step(run, batch)` over a block with the axes `(steps, batch, ...)`."""
-        (x, target), w = block, run.params[self.name]["w"]
+        (x, *rest), w = block, run.params[self.name]["w"]
         rows = x.reshape(-1, len(w))
         start = rows @ w
         inputs = [
             a.reshape(*x.shape[:2], -1) for a in (start, rows @ rows.T, jnp.arange(len(rows)))
         ]
         run = replace(run, params=_with_w(run.params, self.name, jnp.zeros_like(start)))
-        run, losses = lax.scan(step, run, (inputs, target))
+        run, losses = lax.scan(step, run, (inputs, *rest))
         w += rows.T @ run.params[self.name]["w"]
         return replace(run, params=_with_w(run.params, self.name, w)), losses
 
 
-def gram_blocks(
-    objective: object, optimizer: Any, params: Params, data: Tree, batch_size: int
+def plan_blocks(
+    net: Layer, optimizer: Any, params: Params, x: Tree, batch_size: int
 ) -> GramBlocks | None:
     """The rewriting, if it gives the same steps and is likely to be faster."""
-    if type(objective) is not Objective or objective.l2 or type(objective.net) is not Chain:
-        return None
-    x, children = data[0], objective.net.children
-    flattens = bool(children) and _is(children[0][1], "flatten")
-    if len(children) <= flattens or not _is(children[flattens][1], "dense"):
+    children = net.children if type(net) is Chain else ()
+    kinds = [type(layer) for _, layer in children]
+    flattens = kinds[:1] == [Flatten]
+    if kinds[flattens : flattens + 1] != [Dense]:
         return None
     name, steps = children[flattens][0], max(64 // batch_size, 10)
     w = dict(jax.tree.leaves_with_path(params)).get((DictKey(name), DictKey("w")), jnp.zeros(0))
@@ -79,8 +78,17 @@ def gram_blocks(
     )
     if not suits:
         return None
-    net = objective.net.with_children([(name, _Deferred()), *children[flattens + 1 :]])
-    return GramBlocks(replace(objective, net=net), _for_e(optimizer, name, w), name, steps)
+    net = Chain(((name, _Deferred()), *children[flattens + 1 :]))
+    return GramBlocks(net, _for_e(optimizer, name, w), name, steps)
+
+
+def gram_blocks(objective: Any, *args: Any) -> Any:
+    """`Objective.gram_blocks` under its earlier name."""
+    found = hasattr(objective, "gram_blocks") and objective.gram_blocks(*args)
+    if not found:
+        return None
+    object.__setattr__(found[1], "objective", found[0])
+    return found[1]
 
 
 @dataclass(frozen=True)
@@ -89,7 +97,7 @@ class _Deferred(Layer):
 
     def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Array, Tree]:
         start, gram, _ = x
-        return start + gram @ params["w"] + params.get("b", 0), x
+        return start + gram @ params["w"] + jnp.broadcast_to(params.get("b", 0), start.shape), x
 
     def backward(self, params: Params, saved: Tree, dy: Array) -> tuple[Params, Tree]:
         de = lax.dynamic_update_slice_in_dim(jnp.zeros_like(params["w"]), dy, saved[2][0, 0], 0)
@@ -112,8 +120,10 @@ def _for_e(optimizer: Any, name: str, w: Array) -> Any:
 
 def _is_plain_sgd(optimizer: Any, params: Params) -> bool:
     """Whether each update is its own gradient times a number that depends on the state alone."""
-    state, count = jax.eval_shape(optimizer.init, params), len(jax.tree.leaves(params))
-    jaxpr = jax.make_jaxpr(_update, static_argnums=0)(optimizer, params, params, 0.0, state)
+    # The functions are made afresh, or JAX's caches would keep the optimiser alive.
+    state = jax.eval_shape(lambda params: optimizer.init(params), params)
+    jaxpr = jax.make_jaxpr(lambda *args: _update(optimizer, *args))(params, params, 0.0, state)
+    count = len(jax.tree.leaves(params))
     return _only_scales(jaxpr, count, ignored=count + 1)
 
 
@@ -127,11 +137,6 @@ def _with_w(params: Params, name: str, w: Array) -> Params:
     return jax.tree.map_with_path(
         lambda path, leaf: w if path == (DictKey(name), DictKey("w")) else leaf, params
     )
-
-
-def _is(layer: Layer, kind: str) -> bool:
-    """Whether `layer` is the built-in one of that name. Training does not import the layers."""
-    return is_builtin(layer) and snake_name(layer) == kind
 
 
 def _only_scales(jaxpr: Any, count: int, ignored: int) -> bool:

@@ -8,14 +8,14 @@ from jax import Array, lax
 
 from jaxnet.core.layer import Layer, Mode, Params
 from jaxnet.core.trees import Tree, widen
+from jaxnet.layers.norm import BatchNorm
 
 
 @dataclass(frozen=True)
 class BatchLastNorm(Layer):
     """The twin of a `BatchNorm`."""
 
-    plain: Layer
-    eps: float
+    plain: BatchNorm
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
         n = x[0].size
@@ -26,7 +26,7 @@ class BatchLastNorm(Layer):
         mean = _sum(x) / n
         centred = x - _spread(mean)
         var = _sum(jnp.square(centred)) / n
-        r = lax.rsqrt(var + self.eps)
+        r = lax.rsqrt(var + float(self.plain.eps))
         y = centred * _spread(r * params["scale"]) + _spread(params["bias"])
         return y, ((centred, r), (mean, var * (n / (n - 1)), x.shape[-1]))
 

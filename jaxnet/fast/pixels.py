@@ -69,7 +69,8 @@ def read(tiles: Array, row: Term, column: Term) -> Array:
     plane = height * width
     pixel = down(row.entry * entries * channels * plane + row.tile * width)
     pixel = pixel + across(column.entry * channels * plane + column.tile)
-    index = pixel[..., 0].astype(np.int32) + plane * lax.iota(np.int32, channels)[:, None, None]
+    channel = lax.iota(np.int32, channels).reshape(1, 1, -1, 1, 1)
+    index = pixel[..., 0].astype(np.int32) + plane * channel
     rows = tiles.reshape(-1, examples)
     return rows.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 

@@ -10,19 +10,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnet.core.layer import Layer, Mode, Params
-from jaxnet.core.slides import Slide, Sliding
 from jaxnet.fast.pixels import PixelMap, across, apart, down, read, terms, total
+from jaxnet.layers.pooling import MaxPool, MeanPool
+from jaxnet.layers.windows import Slide
 
 
 @dataclass(frozen=True)
 class BatchLastMaxPool(Layer):
-    """The twin of a `MaxPool`. It keeps one byte for each window: the number of the winner.
+    """The twin of a `MaxPool`. It keeps one byte for each window: the number of the winner."""
 
-    `halves` tells that it is `MaxPool(2)`, which a convolution can do on its way.
-    """
-
-    plain: Sliding
-    halves: bool
+    plain: MaxPool
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
         rows, columns = self.plain.slides(x.shape)
@@ -36,7 +33,7 @@ class BatchLastMaxPool(Layer):
             )
             # Where every pixel is −∞ too, the first real entry wins and not the padding before it.
             a, b = (_holds(s).any(2).argmax(0) for s in (rows, columns))
-            first_real = (a[:, None] * columns.size + b)[..., None]
+            first_real = (a[:, None] * columns.size + b)[None, ..., None]
             return y, jnp.maximum(winner, first_real.astype(np.int8))
 
         y, winner = apart(pool, x)
@@ -63,8 +60,7 @@ class BatchLastMaxPool(Layer):
 class BatchLastMeanPool(Layer):
     """The twin of a `MeanPool`, which is a linear map on the pixels."""
 
-    plain: Sliding
-    count_padding: bool
+    plain: MeanPool
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
         return self._average(x)(x[None, None])[0, 0], x
@@ -75,7 +71,7 @@ class BatchLastMeanPool(Layer):
     def _average(self, x: Array) -> PixelMap:
         def along(slide: Slide) -> np.ndarray:
             members = _holds(slide).sum(0)[None, :, None, :]
-            count = slide.size if self.count_padding else members.sum(3, keepdims=True)
+            count = slide.size if self.plain.count_padding else members.sum(3, keepdims=True)
             return np.asarray(members / count)
 
         return PixelMap(*map(along, self.plain.slides(x.shape)))

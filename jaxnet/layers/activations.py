@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnet.core.layer import FloatLayer, Mode, Params
+from jaxnet.core.layer import FloatLayer, Mode, Output, Params
 from jaxnet.core.trees import widen
 from jaxnet.core.validate import require_number
 
@@ -18,9 +18,6 @@ from jaxnet.core.validate import require_number
 @dataclass(frozen=True)
 class Relu(FloatLayer):
     """y = max(x, 0), so dx = dy where x > 0, and 0 elsewhere (also at x = 0)."""
-
-    reach = "entry"
-    commutes_with_max = True
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
         y = jnp.where(x <= 0, 0, x)  # `maximum` has slope ½ at 0, and `x > 0` would hide a NaN
@@ -35,8 +32,6 @@ class LeakyRelu(FloatLayer):
     """y = x where x > 0 and slope·x elsewhere, so dx = dy or slope·dy (the latter at x = 0)."""
 
     slope: float = 0.01
-
-    reach = "entry"
 
     def __post_init__(self) -> None:
         require_number("LeakyRelu: slope", self.slope)
@@ -55,8 +50,6 @@ class Gelu(FloatLayer):
     This is the exact form, and not the approximation by tanh.
     """
 
-    reach = "entry"
-
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, tuple[Array, Array]]:
         cdf = lax.erfc(-widen(x) * math.sqrt(0.5)) / 2  # 1 + erf would cancel far below 0
         return (x * cdf).astype(x.dtype), (x, cdf)
@@ -73,8 +66,6 @@ class Gelu(FloatLayer):
 class Sigmoid(FloatLayer):
     """y = 1 / (1 + e⁻ˣ), so dx = dy · y(1 − y)."""
 
-    reach = "entry"
-
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
         y = lax.logistic(x)
         return y, y
@@ -82,15 +73,13 @@ class Sigmoid(FloatLayer):
     def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
         return {}, dy * saved * (1 - saved)
 
-    def gives_probabilities(self, given: bool) -> bool:
-        return True
+    def gives(self, given: Output) -> Output:
+        return "probabilities"
 
 
 @dataclass(frozen=True)
 class Tanh(FloatLayer):
     """y = tanh x, so dx = dy · (1 − y)(1 + y)."""
-
-    reach = "entry"
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
         y = jnp.tanh(x)
@@ -104,8 +93,6 @@ class Tanh(FloatLayer):
 class Softmax(FloatLayer):
     """yᵢ = eˣⁱ / Σⱼ eˣʲ on the last axis, so dx = y ⊙ (dy − Σⱼ dyⱼ·yⱼ)."""
 
-    reach = "example"
-
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
         powers = jnp.exp(x - x.max(-1, keepdims=True))  # any shift gives the same y
         y = powers / powers.sum(-1, keepdims=True)
@@ -114,5 +101,5 @@ class Softmax(FloatLayer):
     def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
         return {}, saved * (dy - (dy * saved).sum(-1, keepdims=True))
 
-    def gives_probabilities(self, given: bool) -> bool:
-        return True
+    def gives(self, given: Output) -> Output:
+        return "distribution"

@@ -9,16 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnet.core.layer import Layer, Mode, Params
-from jaxnet.core.slides import Slide
+from jaxnet.core.layer import Mode, Params, checked, parameter_dtype
 from jaxnet.core.validate import require_count
-from jaxnet.fast.conv import BatchLastConv
 from jaxnet.layers.initializers import HE_UNIFORM, ZEROS, Initializer
 from jaxnet.layers.windows import (
     ImageLayer,
     Padding,
     Size,
-    is_small,
+    Slide,
     pair,
     settle_padding,
     settle_sizes,
@@ -62,9 +60,9 @@ class Conv(ImageLayer):
         self.slides(x.shape)
 
     def init(self, key: Array, x: Array) -> Params:
-        self.check_input(x)
+        x = checked(self, x)
         w_key, b_key = jax.random.split(key)
-        dtype = jnp.result_type(x)
+        dtype = parameter_dtype(x)
         params = {"w": self.w_init(w_key, (*pair(self.kernel), x.shape[-1], self.features), dtype)}
         if self.bias:
             params["b"] = self.b_init(b_key, (self.features,), dtype)
@@ -79,7 +77,7 @@ class Conv(ImageLayer):
             padding=[(s.before, s.after) for s in self.slides(x.shape)],
             rhs_dilation=self.dilation,
         )
-        return (y + params["b"] if self.bias else y), x
+        return (y + jnp.broadcast_to(params["b"], y.shape) if self.bias else y), x
 
     def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
         x, slides = saved, self.slides(saved.shape)
@@ -101,10 +99,6 @@ class Conv(ImageLayer):
             rhs_dilation=self.dilation,
         )
         return ({"w": dw, "b": dy.sum((0, 1, 2))} if self.bias else {"w": dw}), dx
-
-    def batch_last(self) -> Layer | None:
-        can_pool = self.stride == self.dilation == (1, 1) and min(pair(self.kernel)) > 1
-        return BatchLastConv(self, can_pool) if is_small(self.kernel) else None
 
 
 def _correlate(images: Array, kernel: Array, axes: tuple[str, str, str], **window: Any) -> Array:

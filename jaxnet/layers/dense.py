@@ -7,7 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.core.layer import FloatLayer, Layer, LayerError, Mode, Params
+from jaxnet.core.layer import (
+    FloatLayer,
+    Layer,
+    LayerError,
+    Mode,
+    Output,
+    Params,
+    checked,
+    parameter_dtype,
+)
 from jaxnet.core.validate import require_count
 from jaxnet.layers.initializers import HE_UNIFORM, ZEROS, Initializer
 
@@ -25,8 +34,6 @@ class Dense(FloatLayer):
     w_init: Initializer = HE_UNIFORM
     b_init: Initializer = ZEROS
 
-    reach = "example"
-
     def __post_init__(self) -> None:
         require_count("Dense: features", self.features)
 
@@ -36,9 +43,9 @@ class Dense(FloatLayer):
             raise LayerError(self, f"the input has shape {x.shape}, expected (batch, features)")
 
     def init(self, key: Array, x: Array) -> Params:
-        self.check_input(x)
+        x = checked(self, x)
         w_key, b_key = jax.random.split(key)
-        dtype = jnp.result_type(x)
+        dtype = parameter_dtype(x)
         params = {"w": self.w_init(w_key, (x.shape[-1], self.features), dtype)}
         if self.bias:
             params["b"] = self.b_init(b_key, (self.features,), dtype)
@@ -46,7 +53,7 @@ class Dense(FloatLayer):
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
         y = x @ params["w"]
-        return (y + params["b"] if self.bias else y), x
+        return (y + jnp.broadcast_to(params["b"], y.shape) if self.bias else y), x
 
     def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
         x, examples = saved, tuple(range(dy.ndim - 1))
@@ -60,8 +67,6 @@ class Dense(FloatLayer):
 class Flatten(Layer):
     """Each example becomes one row, so dx is dy in the shape of x."""
 
-    reach = "example"
-
     def check_input(self, x: Array) -> None:
         if x.ndim == 0:
             raise LayerError(self, "the input is a scalar, expected (batch, ...)")
@@ -72,5 +77,5 @@ class Flatten(Layer):
     def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
         return {}, dy.reshape(saved.shape)
 
-    def gives_probabilities(self, given: bool) -> bool:
+    def gives(self, given: Output) -> Output:
         return given

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.core.layer import FloatLayer, LayerError, Mode, Params
+from jaxnet.core.layer import FloatLayer, LayerError, Mode, Output, Params
 from jaxnet.core.validate import require_number
 
 
@@ -38,7 +38,7 @@ class Dropout(FloatLayer):
     def backward(self, params: Params, saved: Array | None, dy: Array) -> tuple[Params, Array]:
         return {}, dy if saved is None else self._thin(dy, saved)
 
-    def gives_probabilities(self, given: bool) -> bool:
+    def gives(self, given: Output) -> Output:
         return given
 
     def _thin(self, x: Array, mask: Array) -> Array:

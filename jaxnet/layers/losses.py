@@ -38,7 +38,7 @@ class SoftmaxCrossEntropy(Loss):
     Targets are labels counted from 0, or rows of probabilities.
     """
 
-    takes_logits = True
+    takes = "scores"
 
     def check_target(self, y: Array, target: Array) -> None:
         class_targets(target, y.shape)
@@ -60,7 +60,7 @@ class SoftmaxCrossEntropy(Loss):
 class SigmoidCrossEntropy(Loss):
     """L = Σᵢ ln(1 + eʸⁱ) − tᵢ·yᵢ, the binary cross-entropy of σ(y), so dy = dL · (σ(y) − t)."""
 
-    takes_logits = True
+    takes = "scores"
 
     def check_target(self, y: Array, target: Array) -> None:
         binary_targets(target, y.shape)
@@ -83,6 +83,8 @@ class CrossEntropy(Loss):
 
     Targets are labels counted from 0, or rows of probabilities. See `FLOOR` for y = 0.
     """
+
+    takes = "distribution"
 
     def check_target(self, y: Array, target: Array) -> None:
         class_targets(target, y.shape)

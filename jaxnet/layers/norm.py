@@ -7,10 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnet.core.layer import FloatLayer, Layer, LayerError, Mode, Params
+from jaxnet.core.layer import FloatLayer, LayerError, Mode, Params, checked, parameter_dtype
 from jaxnet.core.trees import Tree, cast_like, mismatch, widen
 from jaxnet.core.validate import require_number
-from jaxnet.fast.norm import BatchLastNorm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,17 +29,17 @@ class _Norm(FloatLayer):
             raise LayerError(self, f"the input has shape {x.shape}, expected (batch, features)")
 
     def init(self, key: Array, x: Array) -> Params:
-        self.check_input(x)
-        ones = jnp.ones(x.shape[-1], jnp.result_type(x))
+        x = checked(self, x)
+        ones = jnp.ones(x.shape[-1], parameter_dtype(x))
         return {"scale": ones, "bias": jnp.zeros_like(ones)}
 
     def _normalise(
         self, params: Params, x: Array, mean: Array, var: Array
     ) -> tuple[Array, Array, Array]:
         """y, x̂ and r."""
-        r = lax.rsqrt(var + float(self.eps))
-        normal = (x - mean) * r
-        y = normal * params["scale"] + params["bias"]
+        r = lax.rsqrt(_spread(var, x) + float(self.eps))
+        normal = (x - _spread(mean, x)) * r
+        y = normal * _spread(params["scale"], x) + _spread(params["bias"], x)
         return y.astype(jnp.result_type(x, *params.values())), normal, r
 
 
@@ -51,15 +50,13 @@ class LayerNorm(_Norm):
     With g = dy·scale, dx = r·(g − mean g − x̂·mean(g·x̂)). dscale = Σ dy·x̂ and dbias = Σ dy.
     """
 
-    reach = "example"
-
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
         y, normal, r = self._normalise(params, x, *_moments(x, (-1,)))
         return y, (normal, r)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
         normal, r = saved
-        g = widen(dy) * params["scale"]
+        g = widen(dy) * _spread(params["scale"], dy)
         dx = r * (g - g.mean(-1, keepdims=True) - normal * (g * normal).mean(-1, keepdims=True))
         return _dparams(normal, dy), dx
 
@@ -105,8 +102,8 @@ class BatchNorm(_Norm):
         normal, r, moments = saved
         dparams, n = _dparams(normal, dy), math.prod(dy.shape[:-1])
         if moments is not None:  # μ and σ² depend on x too
-            dy = dy - dparams["bias"] / n - normal * (dparams["scale"] / n)
-        return dparams, r * params["scale"] * dy
+            dy = dy - _spread(dparams["bias"] / n, dy) - normal * _spread(dparams["scale"] / n, dy)
+        return dparams, r * _spread(params["scale"], dy) * dy
 
     def next_state(self, state: Tree, saved: Any) -> Tree:
         *_, moments = saved
@@ -119,8 +116,13 @@ class BatchNorm(_Norm):
         var = (1 - share) * state["var"] + share * var
         return cast_like({"mean": mean, "var": var, "weight": weight}, state)
 
-    def batch_last(self) -> Layer:
-        return BatchLastNorm(self, float(self.eps))
+    def cannot_learn_from(self, x: Array) -> str | None:
+        if math.prod(x.shape[:-1]) > 1:
+            return None
+        return (
+            f"a batch of shape {x.shape} has a single value for each feature, and so no spread to "
+            "normalise by; use a batch size of at least 2, or LayerNorm"
+        )
 
     def _running(self, params: Params, state: Tree) -> tuple[Array, Array]:
         if state is None:
@@ -139,6 +141,11 @@ def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
     x = widen(x)
     mean = x.mean(axes, keepdims=True)
     return mean, jnp.square(x - mean).mean(axes, keepdims=True)
+
+
+def _spread(per_feature: Array, x: Array) -> Array:
+    """`per_feature` with as many axes as `x`."""
+    return lax.broadcast_to_rank(per_feature, x.ndim)
 
 
 def _dparams(normal: Array, dy: Array) -> Params:

@@ -8,16 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnet.core.layer import Layer, LayerError, Mode, Params
-from jaxnet.core.slides import Slide
+from jaxnet.core.layer import LayerError, Mode, Output, Params
 from jaxnet.core.trees import widen
 from jaxnet.core.validate import require_count
-from jaxnet.fast.pooling import BatchLastMaxPool, BatchLastMeanPool
 from jaxnet.layers.windows import (
     ImageLayer,
     Padding,
     Size,
-    is_small,
+    Slide,
     settle_padding,
     settle_sizes,
     slide_over,
@@ -53,7 +51,7 @@ class _SlidingPool(ImageLayer):
         super().check_input(x)
         self.slides(x.shape)
 
-    def gives_probabilities(self, given: bool) -> bool:
+    def gives(self, given: Output) -> Output:
         return given
 
     def _windows(self, x: Array) -> "_Windows":
@@ -76,9 +74,6 @@ class MaxPool(_SlidingPool):
         x, winner = saved
         return {}, self._windows(x).pay_winners(winner, dy)
 
-    def batch_last(self) -> Layer | None:
-        return BatchLastMaxPool(self, self == MaxPool(2)) if is_small(self.window) else None
-
 
 @dataclass(frozen=True, kw_only=True)
 class MeanPool(_SlidingPool):
@@ -95,9 +90,6 @@ class MeanPool(_SlidingPool):
 
     def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
         return {}, self._windows(saved).pay_all(dy, self.count_padding)
-
-    def batch_last(self) -> Layer | None:
-        return BatchLastMeanPool(self, self.count_padding) if is_small(self.window) else None
 
 
 @dataclass(frozen=True)
@@ -138,7 +130,7 @@ class PyramidPool(ImageLayer):
             dx += bins.pay_winners(winner, grid) if self.kind == "max" else bins.pay_all(grid)
         return {}, dx
 
-    def gives_probabilities(self, given: bool) -> bool:
+    def gives(self, given: Output) -> Output:
         return given
 
     def _bins(self, x: Array, level: int) -> "_Windows":
@@ -166,13 +158,14 @@ class _Windows:
         )
         self.x = x
         self.pixels = np.s_[:, rows.clip(0, height - 1), columns.clip(0, width - 1)]
-        self.real = ((rows >= 0) & (rows < height) & (columns >= 0) & (columns < width))[..., None]
+        real = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+        self.real = real[None, ..., None]
 
     def max(self) -> tuple[Array, Array]:
         """Each window's maximum, and which entry it is. A NaN counts as the largest."""
         entries = jnp.where(self.real, self.x[self.pixels], -jnp.inf)
         # Where every pixel is −∞ too, the first real entry wins and not the padding before it.
-        winner = jnp.maximum(entries.argmax(1), self.real.argmax(0))
+        winner = jnp.maximum(entries.argmax(1), self.real.argmax(1))
         # Selecting the winner makes autodiff pay it alone, where `max` would split a tie.
         return jnp.where(self._is(winner), entries, 0).sum(1), winner
 
@@ -191,10 +184,10 @@ class _Windows:
         return self._add_up(jnp.where(self.real, share[:, None], 0))
 
     def _is(self, winner: Array) -> Array:
-        return winner[:, None] == np.arange(len(self.real))[:, None, None, None]
+        return winner[:, None] == np.arange(self.real.shape[1]).reshape(1, -1, 1, 1, 1)
 
     def _per_entry(self, total: Array, count_padding: bool) -> Array:
-        return total / jnp.asarray((self.real | count_padding).sum(0), total.dtype)
+        return total / jnp.asarray((self.real | count_padding).sum(1), total.dtype)
 
     def _add_up(self, dentries: Array) -> Array:
         """For each pixel, the sum over the entries that it appears as."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxnet.core.trees import is_array, is_traced
 from jaxnet.core.validate import first_false
@@ -69,7 +69,7 @@ def class_rows(target: Any, y: Array) -> Array:
     t = jnp.asarray(class_targets(target, y.shape), y.dtype)
     if t.shape == y.shape:
         return t
-    return jnp.where(jnp.isnan(t), t, t == jnp.arange(y.shape[-1], dtype=y.dtype))
+    return jnp.where(jnp.isnan(t), t, t == lax.broadcasted_iota(y.dtype, y.shape, y.ndim - 1))
 
 
 def _require_numbers(target: Any) -> None:

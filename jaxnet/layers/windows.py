@@ -1,13 +1,13 @@
 """Where the windows of a convolution or a pooling fall on an image."""
 
-import math
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
 from jax import Array
 
 from jaxnet.core.layer import FloatLayer, Layer, LayerError
-from jaxnet.core.slides import Slide
 
 Size: TypeAlias = int | tuple[int, int]
 """One number for both axes, or `(height, width)`."""
@@ -16,10 +16,44 @@ Padding: TypeAlias = Literal["SAME", "VALID"] | int | tuple[Size, Size]
 """`"SAME"`, `"VALID"`, one number for every side, or `((top, bottom), (left, right))`."""
 
 
+@dataclass(frozen=True)
+class Slide:
+    """A window sliding along one axis of an image.
+
+    At its i-th stop, its a-th entry is pixel i·stride + a·dilation − before. Pixels outside
+    0 … length − 1 are padding.
+    """
+
+    length: int
+    size: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def span(self) -> int:
+        """How many pixels one window stretches over."""
+        return (self.size - 1) * self.dilation + 1
+
+    @property
+    def count(self) -> int:
+        """How many stops it makes, which is the length of the output."""
+        return (self.before + self.length + self.after - self.span) // self.stride + 1
+
+    @property
+    def overhang(self) -> int:
+        """How far the last window reaches past the image: negative if it leaves pixels unused."""
+        return (self.count - 1) * self.stride + self.span - self.before - self.length
+
+    def pixels(self) -> np.ndarray:
+        """The pixel of each entry at each stop, shaped `(size, count)`."""
+        entries, stops = np.arange(self.size), np.arange(self.count)
+        return entries[:, None] * self.dilation + stops * self.stride - self.before
+
+
 class ImageLayer(FloatLayer):
     """A layer on images of shape `(batch, height, width, channels)`."""
-
-    reach = "example"
 
     def check_input(self, x: Array) -> None:
         super().check_input(x)
@@ -57,11 +91,6 @@ def slide_over(
 def pair(size: Size) -> tuple[int, int]:
     """`size` for each of the two axes."""
     return size if isinstance(size, tuple) else (size, size)
-
-
-def is_small(window: Size) -> bool:
-    """Whether a window suits the batch-last twins, whose code grows with its entries."""
-    return math.prod(pair(window)) <= 49
 
 
 def settle_sizes(layer: Layer, *names: str) -> None:

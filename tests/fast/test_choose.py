@@ -1,5 +1,7 @@
 """Where the shortcuts apply, seen from outside."""
 
+from functools import partial
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import pytest
 from jax.sharding import AbstractMesh
 
 import jaxnet as jn
+from jaxnet.fast.choose import fastest_output
 from tests.layers.helpers import random_params
 
 NET = jn.chain(jn.Conv(2, 3), jn.Relu(), jn.MaxPool(2), jn.Flatten(), jn.Dense(3))
@@ -31,6 +34,16 @@ def test_only_the_hand_gradient_on_a_cpu_leaves_xlas_convolution():
     assert convolves(OBJECTIVE.grad, *problem(), platform="tpu")
     assert convolves(OBJECTIVE, *problem())
     assert convolves(OBJECTIVE.trace, *problem())
+
+
+def test_evaluation_and_prediction_take_the_same_route():
+    params, batch = problem()
+    output = partial(fastest_output, NET)
+    assert not convolves(OBJECTIVE.value, params, batch)
+    assert not convolves(output, params, batch[0], jn.Mode())
+    got = jax.jit(lambda p, b: (OBJECTIVE.value(p, b), output(p, b[0], jn.Mode())))(params, batch)
+    expected = jax.jit(lambda p, b: (OBJECTIVE(p, b), NET(p, b[0])))(params, batch)
+    chex.assert_trees_all_close(got, expected, rtol=1e-5, atol=1e-5)
 
 
 def test_a_mesh_keeps_the_plain_rules():

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from functools import partial
 
 import chex
 import jax
@@ -42,6 +43,19 @@ def test_chunks_add_up_to_the_whole(x64, net, shape):
     got = jax.jit(objective.value_and_grad)(params, batch)
     expected = jax.jit(jax.value_and_grad(objective))(params, batch)
     chex.assert_trees_all_close(got, expected, rtol=0, atol=1e-12)
+
+
+def test_weights_and_measures_add_up_over_chunks(x64):
+    objective, params, (x, _) = problem(MLP, (131, 2, 5), "float64")
+    rng = np.random.default_rng(0)
+    weights = rng.integers(3, size=(131, 2))
+    batch = x, np.where(weights, rng.integers(3, size=(131, 2)), -100), weights
+    assert is_chunked(objective, params, batch)
+    step = jax.jit(partial(objective.backpropagate, measure=lambda y, labels: labels == 1))
+    (value, _, ones), grads = step(params, batch)
+    expected = jax.jit(jax.value_and_grad(objective))(params, batch)
+    chex.assert_trees_all_close((value, grads), expected, rtol=0, atol=1e-12)
+    assert ones == weights[batch[1] == 1].sum()
 
 
 def test_bfloat16_gradients_add_up_in_float32():

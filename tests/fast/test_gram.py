@@ -26,8 +26,8 @@ def problem(net, optimizer, shape, batch_size, l2=0.0):
 
 
 def chosen(descent, run, data):
-    arguments = descent.objective, descent.optimizer, run.params, data
-    return gram.gram_blocks(*arguments, descent.batch_size) is not None
+    arguments = descent.optimizer, run.params, data, descent.batch_size
+    return descent.objective.gram_blocks(*arguments) is not None
 
 
 def by_fan_in(updates, params):

@@ -3,6 +3,7 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxnet as jn
@@ -50,6 +51,12 @@ def residual(rng):
     return jn.Residual(jn.chain(jn.Dense(3), jn.Tanh(), jn.Dense(shape[-1]))), shape
 
 
+def tied(rng):
+    shape = any_shape(rng)
+    net = jn.chain(jn.Dense(2), jn.Tanh(), jn.Dense(shape[-1]))
+    return jn.tie(net, "dense_1/w", to="dense_0/w", transpose=True), shape
+
+
 DRAW = {
     "conv": conv,
     "max_pool": partial(pool, jn.MaxPool),
@@ -60,6 +67,7 @@ DRAW = {
     "leaky_relu": lambda rng: (jn.LeakyRelu(rng.uniform(-1, 2)), any_shape(rng)),
     "dropout": lambda rng: (jn.Dropout(rng.uniform(0.1, 0.9)), any_shape(rng)),
     "residual": residual,
+    "tied": tied,
 } | {
     name: lambda rng, layer=layer: (layer, any_shape(rng))
     for name, layer in {
@@ -71,6 +79,8 @@ DRAW = {
         "softmax": jn.Softmax(),
         "layer_norm": jn.LayerNorm(),
         "batch_norm": jn.BatchNorm(),
+        "sum": jn.Sum(jn.Dense(2), jn.chain(jn.Tanh(), jn.Dense(2))),
+        "concatenate": jn.Concatenate(jn.Dense(2), jn.chain(), jn.Tanh()),
     }.items()
 }
 """For each kind of layer, `rng -> (layer, shape of an input)`."""
@@ -82,7 +92,8 @@ def random_like(rng, tree, dtype=None):
 
 def random_params(rng, layer, x):
     """Nothing starts at 0 or 1, where a missing term could hide."""
-    return random_like(rng, jax.eval_shape(lambda x: layer.init(jax.random.key(0), x), x))
+    shapes = jax.eval_shape(lambda x: layer.init(jax.random.key(0), x), x)
+    return random_like(rng, shapes, x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else None)
 
 
 def random_case(kind, seed, dtype="float64"):

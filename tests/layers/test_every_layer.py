@@ -24,7 +24,7 @@ SWEEP = [pytest.param(k, seed, marks=pytest.mark.slow) for k in DRAW for seed in
 
 def test_every_exported_layer_is_drawn():
     drawn = {type(draw(np.random.default_rng(0))[0]).__name__ for draw in DRAW.values()}
-    homes = {name: getattr(getattr(jn, name), "__module__", "") for name in jn.__all__}
+    homes = {name: getattr(getattr(jn, name), "__module__", "") for name in dir(jn)}
     kinds = {name for name, home in homes.items() if home.startswith("jaxnet.layers.")}
     assert drawn == {name for name in kinds if hasattr(getattr(jn, name), "init")}
 
@@ -32,7 +32,8 @@ def test_every_exported_layer_is_drawn():
 @pytest.mark.parametrize(("kind", "seed"), SEEDED + SWEEP)
 def test_hand_rule_equals_autodiff(x64, kind, seed):
     layer, params, x = random_case(kind, seed)
-    hand, auto = both_ways(layer, params, x, random_dy(layer, params, x))
+    with jax.numpy_rank_promotion("raise"):
+        hand, auto = both_ways(layer, params, x, random_dy(layer, params, x))
     chex.assert_trees_all_equal_shapes_and_dtypes(hand, auto)
     chex.assert_trees_all_close(hand, auto, rtol=0, atol=1e-12)
 
@@ -56,6 +57,14 @@ def test_bfloat16_follows_float32(kind):
     expected = compiled_by_hand(layer, *jax.tree.map(np.float32, half))
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(np.float32(a), b, atol=0.03 * np.abs(b).max())
+
+
+@pytest.mark.parametrize("kind", DRAW)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_half_precision_data_gets_float32_parameters(kind, dtype):
+    layer, shape = DRAW[kind](np.random.default_rng(0))
+    params = jax.eval_shape(layer.init, jax.random.key(0), np.zeros(shape, dtype))
+    assert all(leaf.dtype == np.float32 for leaf in jax.tree.leaves(params))
 
 
 @pytest.mark.parametrize("kind", ["dense", "conv", "layer_norm", "batch_norm", "residual"])

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import jaxnet as jn
+from jaxnet.core.trace import learning_obstacle
 from tests.layers.helpers import both_ways
 
 NORM = jn.BatchNorm()
@@ -76,3 +77,11 @@ def test_fit_with_a_last_batch_of_one_learns_the_statistics_that_predict_uses():
     run = descent.init(net.init(jax.random.key(0), x), jax.random.key(1))
     run, _ = jn.fit(descent, run, (x, x), epochs=3)
     np.testing.assert_allclose(jn.predict(net, run, x), (x - x.mean(0)) / x.std(0), atol=0.1)
+
+
+@pytest.mark.parametrize(("shape", "learns"), [((1, 3), False), ((2, 3), True), ((1, 2, 3), True)])
+def test_training_can_tell_that_a_single_value_teaches_nothing(shape, learns):
+    net, x = jn.chain(jn.Residual(jn.BatchNorm())), np.ones(shape, "float32")
+    params = net.init(jax.random.key(0), x)
+    obstacle = learning_obstacle(net, params, x, jn.Mode(state=net.init_state(params), train=True))
+    assert obstacle is None if learns else "residual_0/batch_norm_0 (BatchNorm)" in obstacle

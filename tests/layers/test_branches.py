@@ -35,3 +35,24 @@ def test_a_branch_that_would_broadcast_is_refused():
         jn.LayerError, match=r"residual_0 \(Residual\).*\(2, 1\), expected \(2, 2\)"
     ):
         jax.eval_shape(jn.chain(jn.Residual(jn.Dense(1))).init, jax.random.key(0), X)
+
+
+def test_branches_are_summed_or_joined():
+    relu, negated = jn.Relu(), jn.LeakyRelu(-1)
+    assert jn.Sum(relu, negated, jn.chain())({}, X).tolist() == [[0, 6], [9, 12]]
+    assert jn.Concatenate(relu, negated)({}, X).tolist() == [[0, 2, 1, 2], [3, 4, 3, 4]]
+    assert jn.Sum(jn.chain(), relu)({}, X).tolist() == jn.Residual(relu)({}, X).tolist()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: jn.Sum(), "no branches"),
+        (lambda: jn.Sum(jn.Relu), "argument 0 of Sum"),
+        (lambda: jn.Sum(jn.Relu(), jn.Dense(1)), r"dense_0 has shape \(2, 2, 1\), expected"),
+        (lambda: jn.Concatenate(jn.Relu(), jn.Flatten()), r"flatten_0 gives \(2, 4\)"),
+    ],
+)
+def test_branches_that_do_not_fit_are_named(mistake, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jn.summary(mistake(), np.stack([X, X]))

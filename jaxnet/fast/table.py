@@ -1,0 +1,86 @@
+"""What the shortcuts know of each built-in layer and loss.
+
+The table goes by exact type. A subclass may compute anything, so it is never moved or replaced.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jaxnet.core.chain import Chain
+from jaxnet.core.layer import Layer
+from jaxnet.fast.conv import BatchLastConv
+from jaxnet.fast.norm import BatchLastNorm
+from jaxnet.fast.pooling import BatchLastMaxPool, BatchLastMeanPool
+from jaxnet.layers import activations, branches, conv, dense, losses, norm, pooling, tied
+
+LARGEST_WINDOW = 49
+"""The code of a batch-last twin grows with the entries in its window."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What is known of one class. Of a container it holds apart from the children.
+
+    Attributes:
+        per_example: An example gets the same output in any batch.
+        commutes_with_max: Max pooling gives the same values and gradients before it as after it.
+        needs_images: It refuses any other input.
+        batch_last: Makes its twin for images with the axes `(channels, height, width, batch)`.
+    """
+
+    per_example: bool = False
+    commutes_with_max: bool = False
+    needs_images: bool = False
+    batch_last: Callable[[Any], Layer | None] = lambda layer: None
+
+
+def _sliding(twin: Callable[[Any], Layer], window: str) -> Facts:
+    def batch_last(layer: Layer) -> Layer | None:
+        return twin(layer) if math.prod(getattr(layer, window)) <= LARGEST_WINDOW else None
+
+    return Facts(per_example=True, needs_images=True, batch_last=batch_last)
+
+
+def _itself(layer: Layer) -> Layer:
+    return layer
+
+
+_PER_ENTRY = Facts(per_example=True, batch_last=_itself)
+_PER_EXAMPLE = Facts(per_example=True)
+
+TABLE: dict[type, Facts] = {
+    Chain: _PER_ENTRY,
+    branches.Residual: _PER_ENTRY,
+    branches.Sum: _PER_ENTRY,
+    branches.Concatenate: _PER_EXAMPLE,
+    tied.Tied: _PER_ENTRY,
+    activations.Relu: Facts(per_example=True, commutes_with_max=True, batch_last=_itself),
+    activations.LeakyRelu: _PER_ENTRY,
+    activations.Gelu: _PER_ENTRY,
+    activations.Sigmoid: _PER_ENTRY,
+    activations.Tanh: _PER_ENTRY,
+    activations.Softmax: _PER_EXAMPLE,
+    dense.Dense: _PER_EXAMPLE,
+    dense.Flatten: _PER_EXAMPLE,
+    conv.Conv: _sliding(BatchLastConv, "kernel"),
+    pooling.MaxPool: _sliding(BatchLastMaxPool, "window"),
+    pooling.MeanPool: _sliding(BatchLastMeanPool, "window"),
+    pooling.PyramidPool: _PER_EXAMPLE,
+    norm.LayerNorm: _PER_EXAMPLE,
+    norm.BatchNorm: Facts(batch_last=BatchLastNorm),
+    losses.MeanSquaredError: _PER_EXAMPLE,
+    losses.SoftmaxCrossEntropy: _PER_EXAMPLE,
+    losses.SigmoidCrossEntropy: _PER_EXAMPLE,
+    losses.CrossEntropy: _PER_EXAMPLE,
+    losses.BinaryCrossEntropy: _PER_EXAMPLE,
+}
+
+SERIAL = (Chain, branches.Residual, tied.Tied)
+"""The containers in which each child feeds the next, so that neighbours can be rearranged."""
+
+
+def facts(thing: object) -> Facts:
+    """What is known of a layer or a loss, which is nothing unless its class is in the table."""
+    return TABLE.get(type(thing), Facts())
