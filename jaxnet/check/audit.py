@@ -1,9 +1,7 @@
-"""Find every custom rule that a program reaches, and check each on its own."""
+"""Find every hand-written rule that a program differentiates, and check each on its own."""
 
-import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
-from itertools import product
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,13 +10,13 @@ import numpy as np
 from jax.tree_util import SequenceKey
 
 from jaxnet.check.access.compiled import Subject, settings
-from jaxnet.check.access.point import widened
-from jaxnet.check.access.pullbacks import forward_mode, reverse_mode
+from jaxnet.check.access.pullbacks import Function, forward_mode, reverse_mode
 from jaxnet.check.engine import check
-from jaxnet.check.programs import jaxprs
-from jaxnet.check.programs.jaxprs import Equation, Value
+from jaxnet.check.programs import jaxprs, names
+from jaxnet.check.programs.jaxprs import Equation, Jaxpr
+from jaxnet.check.programs.tape import Place, Step, Tape, Value, trace
 from jaxnet.check.reports.report import Report, Row, conclude, excuse, inexact_names
-from jaxnet.core.trees import Tree, is_array, is_inexact, split
+from jaxnet.core.trees import Tree, all_finite
 
 CALLS = 16
 """A rule in a loop is checked on at most this many evenly spaced calls, and the extreme ones."""
@@ -28,18 +26,21 @@ def audit(
     f: Callable[..., Tree],
     *args: Tree,
     inexact: Iterable[str] = (),
+    rtol: float | None = None,
     seed: int = 0,
     raises: bool = True,
 ) -> Report:
-    """Check every `custom_vjp` and `custom_jvp` that `f(*args)` reaches, at the values it gets.
+    """Check every hand-written rule between `args` and `f(*args)`, at the values that it gets.
 
-    Rules are found inside `jit`, `scan`, `while_loop`, `cond`, `vmap` and `checkpoint`, and are
-    named `function at file:line`. One that could not be checked is listed as inconclusive.
+    A rule is a `custom_vjp`, `custom_jvp`, `custom_linear_solve`, `custom_root` or `linear_call`,
+    or a primitive from outside JAX. Its rows are named `function at file:line`. One that could
+    not be checked is listed as inconclusive.
 
     Args:
         f: Any function that JAX can trace, such as a Flax or Equinox loss.
         args: Its arguments.
         inexact: Rules that differ from the true gradient on purpose, by function or full name.
+        rtol: The relative error to accept of each rule, such as a solver's tolerance.
         seed: The seed of the random cotangents and probes.
         raises: Whether to raise unless the verdict is ok.
 
@@ -47,170 +48,237 @@ def audit(
         GradientError: The verdict is wrong or inconclusive.
     """
     __tracebackhide__ = True
-    # Beside arrays, a Python float is a setting, on which `f` may branch.
-    settings_too = not any(is_array(leaf) and is_inexact(leaf) for leaf in jax.tree.leaves(args))
-    arrays, frame = split(args, lambda leaf: is_array(leaf) or (settings_too and is_inexact(leaf)))
-
-    def trace(arrays: list[Any]) -> jaxprs.Jaxpr:
-        return jax.make_jaxpr(
-            lambda *arrays: jax.tree.leaves(split(f(*frame.fill(list(arrays))), is_array)[0])
-        )(*arrays)
-
     with settings(wide=False):
-        arrays = [jnp.asarray(array) for array in arrays]
-        jaxpr = trace(arrays)
-        rules = jaxprs.rules_in(jaxpr.eqns)
-        names = [_shortened(jaxprs.rule_source(rule)) for rule in rules]
-        excused = inexact_names(inexact, [alias for name in names for alias in _aliases(name)])
-        logs = {id(rule): _Log() for rule in rules}
-        given = [Value(array, is_inexact(array)) for array in arrays]
-        jaxprs.watch(jaxpr, given, lambda rule, operands: logs[id(rule)].add(operands))
-
-    found: dict[str, list[Row]] = {}
-    for rule, twin, name in zip(rules, _twins(rules, trace, arrays), names, strict=True):
-        log = logs.pop(id(rule), None)  # a jitted function's equations recur
-        if log and jaxprs.rule_operands(rule):  # without floats, it has no gradient to get wrong
-            found.setdefault(name, []).extend(_check_rule(name, rule, twin, log, seed))
-
-    rows: list[Row] = []
-    for name, candidates in found.items():
-        worst = _worst_by_leaf(candidates) or [Row("inconclusive", name, hint=_UNREACHED)]
-        rows += map(excuse, worst) if excused.intersection(_aliases(name)) else worst
+        jaxpr, arrays = trace(f, args)
+        rules = [names.rule_name(rule) for rule in jaxprs.rules_in(jaxpr.eqns)]
+        excused = inexact_names(inexact, [alias for name in rules for alias in _aliases(name)])
+        rows: list[Row] = []
+        if rules:
+            tape = Tape(_holds_live_rule, seed)
+            results = tape.run(jaxpr, [Value(a, tape.noise(a), name=n) for n, a in arrays])
+            tape.pull_back(results, tape.cotangents_for(results))
+            rows = _Auditor(excused, rtol, seed).rows(tape) + list(_unreached(jaxpr, tape))
     if jaxprs.differentiates(jaxpr):
         rows.append(Row("inconclusive", "audit", hint=_USED_UP))
-    return conclude(rows or [Row("inconclusive", "audit", hint=_NO_RULES)], raises)
+    nothing = Row("inconclusive", "audit", hint=_NO_GRADIENT if rules else _NO_RULES)
+    return conclude(_merged(rows) or [nothing], raises)
 
 
-@dataclass
-class _Log:
-    """A bounded sample of the calls of one rule."""
+@dataclass(frozen=True)
+class _Auditor:
+    excused: set[str]
+    rtol: float | None
+    seed: int
 
-    count: int = 0
-    stride: int = 1
-    spaced: dict[int, list[Value]] = field(default_factory=dict)
-    extreme: dict[str, tuple[float, int, list[Value]]] = field(default_factory=dict)
+    def rows(self, tape: Tape) -> list[Row]:
+        """The rows of every rule on a tape that a gradient passes through."""
+        uses: dict[Any, list[Step]] = {}
+        rows = []
+        for step in tape.steps:
+            if step.gradients and jaxprs.is_rule(step.equation):
+                uses.setdefault((step.equation, _wiring(step)), []).append(step)
+            elif step.gradients and not tape.entered[step.equation]:
+                hint = _NOT_ENTERED.format(step.equation.primitive.name)
+                rows += _unchecked([step.equation], hint)
+        return [row for calls in uses.values() for row in self._rule(calls, tape)] + rows
 
-    def add(self, operands: list[Value]) -> None:
-        if self.count % self.stride == 0:
-            self.spaced[self.count] = operands
-        if len(self.spaced) > CALLS:
-            self.stride *= 2
-            self.spaced = {n: call for n, call in self.spaced.items() if n % self.stride == 0}
-        floats = [
-            np.asarray(v.array).real.astype(float).ravel() for v in operands if is_inexact(v.array)
-        ]
-        values = np.concatenate([np.zeros(0), *floats])
-        scores = {
-            "highest": values.max(initial=-np.inf),
-            "lowest": -values.min(initial=np.inf),
-            "nearest zero": -np.abs(values).min(initial=np.inf),
-            "last": self.count,
-        }
-        for kind, score in scores.items():
-            if kind not in self.extreme or score > self.extreme[kind][0]:
-                self.extreme[kind] = (score, self.count, operands)
-        self.count += 1
+    def _rule(self, calls: list[Step], tape: Tape) -> list[Row]:
+        """The worst row for each operand, over a sample of calls that are wired alike."""
+        name, function = names.rule_name(calls[0].equation), _alone(calls[0])
+        subjects, sample = (reverse_mode(function), forward_mode(function)), _sample(calls)
+        is_excused = not self.excused.isdisjoint(_aliases(name))
+        rows: list[Row] = []
+        for step in sample:
+            found = self._call(name, subjects, step, tape)
+            if is_excused:
+                found = list(map(excuse, found))
+            elif _fails(found) and (culprits := self._inside(step)):
+                hint = _HOLDS_CULPRIT.format(culprits[0].rule)
+                return [*culprits, Row("inconclusive", name, hint=hint)]
+            rows += found
+            if any(row.verdict == "wrong" for row in found):
+                break
+        rows = _worst(rows, lambda row: row.path)
+        if len(sample) < len(calls) and not _fails(rows):
+            note = f"checked on {len(sample)} of {len(calls)} calls"
+            rows = [replace(row, hint=row.hint or note) for row in rows]
+        return rows
 
-    def calls(self) -> list[list[Value]]:
-        kept = self.spaced | {n: call for _, n, call in self.extreme.values()}
-        return [kept[n] for n in sorted(kept)]
+    def _call(self, name: str, subjects: Iterable[Subject], step: Step, tape: Tape) -> list[Row]:
+        """One call alone, and if that fails, within the limits that the program sets it."""
+        sources = _wiring(step)[0]
+        floats = {i: step.arrays[i] for i in sources if i is not None}
+        fixed = {i: step.arrays[i] for i, source in enumerate(sources) if source is None}
+        received = [value.cotangent for value in step.results if value.cotangent is not None]
+        rows = self._check(name, subjects, floats, fixed, received)
+        if _fails(rows) and all_finite(step.gradients) and (tied := _tied(step, tape.steps)):
+            function, entries = tied
+            modes = reverse_mode(function), forward_mode(function)
+            again = self._check(name, modes, entries, None, received) if entries else []
+            if not _fails(again):
+                rows = [replace(row, index=None, hint=row.hint or _TIED) for row in again]
+        # An operand that rightly gets no gradient at all is not worth a row beside the others.
+        shown = [row for row in rows if row.verdict != "ok" or row.scale]
+        return [_labelled(row, step) for row in shown or rows]
 
+    def _check(
+        self, name: str, subjects: Iterable[Subject], floats: Tree, fixed: Tree, received: list[Any]
+    ) -> list[Row]:
+        """Rows by the first mode that the rule allows, since JAX cannot transpose every one."""
+        usable = all_finite(received) and any(map(np.any, received))
+        options: dict[str, Any] = {"rtol": self.rtol, "received": received if usable else None}
+        options = {}  # The engine is about to take these.
+        errors = []
+        for subject in subjects:
+            try:
+                return check(name, subject, floats, fixed, self.seed, **options)
+            except Exception as error:  # One rule that cannot run must not hide the others.
+                errors.append(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
+        return [Row("inconclusive", name, hint=f"the rule could not be run ({errors[0]})")]
 
-def _twins(
-    rules: list[Equation], trace: Callable[[list[Any]], jaxprs.Jaxpr], arrays: list[Any]
-) -> list[Equation | None]:
-    """The same rules from a float64 trace of the program, if it allows one."""
-
-    def outline(rules: list[Equation]) -> list[Any]:
-        return [
-            (jaxprs.rule_source(rule), [kind.shape for kind in jaxprs.operand_types(rule)])
-            for rule in rules
-        ]
-
-    try:
-        with settings(wide=True):
-            twins: list[Equation | None] = [
-                *jaxprs.rules_in(trace(list(map(widened, arrays))).eqns)
-            ]
-    except Exception:  # it allows only its own dtypes
-        twins = []
-    return twins if outline(twins) == outline(rules) else [None] * len(rules)
-
-
-def _check_rule(
-    name: str, rule: Equation, twin: Equation | None, log: _Log, seed: int
-) -> list[Row]:
-    """The rows of every sampled call of one rule."""
-    names = jaxprs.rule_operands(rule)
-
-    def function(floats: dict[int, Any], fixed: dict[int, Any]) -> Tree:
-        own = jaxprs.operand_types(rule)
-        wide = any(array.dtype != own[i].dtype for i, array in floats.items())
-        equation = twin if wide else rule
-        if equation is None:
-            raise TypeError("the program does not run in float64")
-        operands = floats | fixed
-        kinds = enumerate(jaxprs.operand_types(equation))
-        return jaxprs.apply(equation, [_cast(operands[i], kind) for i, kind in kinds])
-
-    subjects = [reverse_mode(function), forward_mode(function)]
-    rows = []
-    for call in log.calls():
-        arrays = dict(enumerate(map(_cast, (v.array for v in call), jaxprs.operand_types(rule))))
-        live = [i for i in names if call[i].live]
-        choices = [list(names), live] if 0 < len(live) < len(names) else [list(names)]
-        reached = any(value.live for value in call)
-        for row in _attempt(name, subjects, arrays, choices, seed):
-            if row.path:
-                position = row.path[0].key
-                row = replace(row, path=(SequenceKey(position - min(names)),), leaf=names[position])
-                # Zeros are the way to say that a constant, such as a mask, has no gradient.
-                if row.verdict != "ok" and row.scale == 0 and reached and not call[position].live:
-                    row = replace(row, verdict="inexact", hint=_CONSTANT)
-            elif row.hint.startswith(_REFUSED) and not reached:  # and no gradient asks it to
-                row = replace(row, verdict="inexact")
-            rows.append(row)
-    if (checked := len(log.calls())) < log.count:
-        note = f"checked on {checked} of {log.count} calls"
-        rows = [replace(row, hint=note) if row.verdict == "ok" else row for row in rows]
-    return rows
+    def _inside(self, step: Step) -> list[Row]:
+        """The wrong rules within the function of a rule that failed, which may well use them."""
+        rule, operands = step.equation, [replace(value, cotangent=None) for value in step.operands]
+        body = jaxprs.body(rule)
+        if rule.primitive.name == "custom_linear_solve":  # Only the matrix is differentiated.
+            body, lengths = rule.params["jaxprs"].matvec, rule.params["const_lengths"]
+            operands = operands[: lengths.matvec] + operands[sum(lengths) :]
+        if not (body and jaxprs.rules_in(body.eqns)):
+            return []
+        tape = Tape(_holds_live_rule, self.seed)
+        results = tape.run(body, operands, Place(shard_map=step.place.shard_map))
+        tape.pull_back(results, [value.cotangent for value in step.results[: len(results)]])
+        return [row for row in self.rows(tape) if row.verdict == "wrong"]
 
 
-def _attempt(
-    name: str, subjects: list[Subject], arrays: dict[int, Any], choices: list[list[int]], seed: int
-) -> list[Row]:
-    """Rows by the first mode and the first choice of operands that the rule allows.
+def _holds_live_rule(equation: Equation, is_live: bool) -> bool:
+    return is_live and bool(jaxprs.rules_in([equation]))
 
-    JAX cannot transpose every rule, and some refuse a gradient for some of their operands.
+
+def _wiring(step: Step) -> tuple[tuple[int | None, ...], tuple[int, ...]]:
+    """For each live operand, the first place at which it is passed; and the results in use."""
+    sources = (step.operands.index(value) if value.is_live else None for value in step.operands)
+    return tuple(sources), tuple(i for i, v in enumerate(step.results) if v.cotangent is not None)
+
+
+def _alone(step: Step) -> Function:
+    """A call as a function of its live operands, with only the results that are in use."""
+    (sources, used), run = _wiring(step), step.operation.run
+    dtypes = {i: step.arrays[i].dtype for i in sources if i is not None}
+
+    def function(floats: dict[int, Any], fixed: dict[int, Any]) -> list[Any]:
+        _require(dtypes, floats)
+        results = run(*(fixed[i] if s is None else floats[s] for i, s in enumerate(sources)))
+        return [results[i] for i in used]
+
+    return function
+
+
+def _tied(step: Step, steps: list[Step]) -> tuple[Function, dict[int, Any]] | None:
+    """A call as a function of only what the program can move, and that, if it is any less.
+
+    An operand that is computed from the others, such as a matrix's factors, moves with them. An
+    entry that no tangent reaches, such as an empty slot of a buffer, stays where it is.
     """
-    errors = []
-    for chosen, subject in product(choices, subjects):
-        floats = {i: arrays[i] for i in chosen}
-        fixed = {i: array for i, array in arrays.items() if i not in chosen}
-        try:
-            return check(name, subject, floats, fixed, seed)
-        except Exception as error:  # one rule that cannot run must not hide the others
-            errors.append(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
-    return [Row("inconclusive", name, hint=f"{_REFUSED} ({errors[0]})")]
+    known, derived = {value for value in step.operands if value.is_live}, []
+    for earlier in steps[: steps.index(step)]:
+        live = {value for value in earlier.operands if value.is_live}
+        is_plain = not (live and jaxprs.is_rule(earlier.equation))
+        if is_plain and live <= known and not known.isdisjoint(earlier.operands):
+            derived.append(earlier)
+            known.update(earlier.results)
+    needed, recipe = set(step.operands), [step]
+    for earlier in reversed(derived):
+        if not needed.isdisjoint(earlier.results):
+            needed = needed.difference(earlier.results).union(earlier.operands)
+            recipe.insert(0, earlier)
+    free = {step.operands.index(value): value for value in needed if value.is_live}
+    moving = {i: np.flatnonzero(value.tangent) for i, value in free.items()}
+    if recipe == [step] and all(len(moving[i]) == value.array.size for i, value in free.items()):
+        return None
+    entries = {i: jnp.ravel(free[i].array)[at] for i, at in moving.items() if len(at)}
+
+    def function(floats: dict[int, Any], _: None) -> list[Any]:
+        _require({i: array.dtype for i, array in entries.items()}, floats)
+        arrays = {
+            free[i]: jnp.put(free[i].array, moving[i], x, inplace=False) for i, x in floats.items()
+        }
+        for link in recipe:
+            results = link.operation.run(*(arrays.get(v, v.array) for v in link.operands))
+            arrays.update(zip(link.results, results, strict=True))
+        return [arrays[value] for value in step.results if value.cotangent is not None]
+
+    return function, entries
 
 
-def _worst_by_leaf(rows: list[Row]) -> list[Row]:
+def _require(dtypes: dict[int, Any], floats: dict[int, Any]) -> None:
+    if any(floats[i].dtype != dtype for i, dtype in dtypes.items()):
+        raise TypeError("a traced rule takes only the dtypes that it was traced with")
+
+
+def _sample(calls: list[Step]) -> list[Step]:
+    """Evenly spaced calls, and those with the highest, the lowest and the smallest operand."""
+    if len(calls) <= CALLS:
+        return calls
+    scores = []
+    for step in calls:
+        x = np.concatenate(
+            [np.ravel(v.array).real for v in step.operands if v.is_live], dtype=float
+        )
+        scores.append([side.max(initial=-np.inf) for side in (x, -x, -abs(x))])
+    spaced = np.linspace(0, len(calls) - 1, CALLS).astype(int)
+    return [calls[i] for i in np.union1d(spaced, np.argmax(scores, axis=0))]
+
+
+def _labelled(row: Row, step: Step) -> Row:
+    if not row.path:
+        return row
+    position, labels = row.path[0].key, names.operand_names(step.equation)
+    value = step.operands[position]
+    passed = (label for label, v in zip(labels, step.operands, strict=False) if v is value)
+    leaf = next(filter(None, passed), value.name or jax.typeof(value.array).str_short(True))
+    first = step.equation.params.get("num_consts", 0)
+    return replace(row, path=(SequenceKey(position - first),), leaf=leaf)
+
+
+def _unreached(jaxpr: Jaxpr, tape: Tape) -> Iterator[Row]:
+    """A row for each rule in a branch that was not taken, or a loop that did not run."""
+    for equation in jaxpr.eqns:
+        if equation not in tape.entered:
+            yield from _unchecked([equation], _UNREACHED)
+        elif tape.entered[equation]:
+            programs = jaxprs.programs_in(equation)
+            if equation.params.get("branches_platforms"):  # The others are for other machines.
+                programs = [p for p in programs if not tape.entered.keys().isdisjoint(p.eqns)]
+            for program in programs:
+                yield from _unreached(program, tape)
+
+
+def _unchecked(eqns: list[Equation], hint: str) -> list[Row]:
+    rules = jaxprs.rules_in(eqns, nested=False)
+    return [Row("inconclusive", names.rule_name(rule), hint=hint) for rule in rules]
+
+
+def _fails(rows: list[Row]) -> bool:
+    return any(row.verdict in ("wrong", "inconclusive") for row in rows)
+
+
+def _merged(rows: list[Row]) -> list[Row]:
+    """Rows that pass merge by name. Any other merges only with one that reads the same."""
+    return _worst(rows, lambda r: (r.rule, r.leaf, r.path, r.verdict == "ok" or repr(r)))
+
+
+def _worst(rows: list[Row], key: Callable[[Row], Any]) -> list[Row]:
+    """The worst row for each key."""
+
     def badness(row: Row) -> tuple[int, float]:
         blur = row.resolution / row.scale if row.scale > 0 else 0
         return ["ok", "inexact", "inconclusive", "wrong"].index(row.verdict), blur
 
-    paths = dict.fromkeys(row.path for row in rows)
-    return [max((row for row in rows if row.path == path), key=badness) for path in paths]
-
-
-def _cast(array: Any, kind: Any) -> Any:
-    return jnp.asarray(array, kind.dtype) if is_inexact(kind) else jnp.asarray(array)
-
-
-def _shortened(source: str) -> str:
-    """`name at file:line`, with no more of the file's path than its folder."""
-    name, at, place = source.partition(" at ")
-    return name + at + os.sep.join(place.split(os.sep)[-2:])
+    groups: dict[Any, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return [max(group, key=badness) for group in groups.values()]
 
 
 def _aliases(name: str) -> tuple[str, str]:
@@ -218,17 +286,22 @@ def _aliases(name: str) -> tuple[str, str]:
     return name.partition(" at ")[0], name
 
 
-_REFUSED = "the rule could not be run"
-_CONSTANT = (
-    "the rule gives zeros for this operand, which is a constant here. If it is a parameter, pass "
-    "it among the arguments"
-)
+_TIED = "checked for those changes of its operands that this program can make"
+_HOLDS_CULPRIT = "it does not pass, but it calls {}, which is wrong. Mend that first"
 _USED_UP = (
     "the function takes a derivative itself, and the rules that this uses up cannot be seen. "
     "Audit the function that it differentiates"
 )
-_UNREACHED = (
-    "the rule was not checked: these arguments do not reach it, or it lies inside a construct "
-    "that audit cannot enter. Audit other arguments, or call check_vjp on it"
+_UNREACHED = "the rule was not checked, since these arguments do not reach it. Audit others too"
+_NOT_ENTERED = (
+    "the rule was not checked, since it lies in a {} that audit cannot step through. Call "
+    "check_vjp on it"
 )
-_NO_RULES = "there is nothing to check: the function reaches no custom_vjp or custom_jvp"
+_NO_GRADIENT = (
+    "the program has hand-written rules, but no gradient passes through any of them on its way "
+    "to the arguments. Pass the parameters among the arguments"
+)
+_NO_RULES = (
+    "the program has no hand-written rule, so there is nothing to audit: its gradient is JAX's "
+    "own. check_vjp checks that gradient as a whole"
+)

@@ -1,14 +1,13 @@
-"""Everything that reads or rewrites a jaxpr. It uses `jax.extend` and nothing private."""
+"""Reading and rewriting a jaxpr, through `jax.extend` alone."""
 
-import os
-import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from functools import cache, lru_cache
+from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend import core, source_info_util
+from jax.extend import core
 
 from jaxnet.core.trees import is_inexact
 
@@ -17,18 +16,58 @@ Jaxpr: TypeAlias = Any
 
 Equation: TypeAlias = Any
 
-_RULES = ("custom_vjp_call", "custom_jvp_call")
-_CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr", "remat2", *_RULES)
-_DECORATORS = (os.path.join("_src", "custom_derivatives.py"), os.path.join("equinox", "_ad.py"))
+_RULES = {"custom_vjp_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "linear_call": "callee"}
+_CALLS = {
+    **dict.fromkeys(("jit", "remat2", "eval_jaxpr"), "jaxpr"),
+    **dict.fromkeys(("closed_call", "core_call"), "call_jaxpr"),
+    **dict.fromkeys(("custom_vmap_call", "custom_partitioning"), "call"),
+}
+"""Primitives that merely run a program on their operands, with the parameter that holds it."""
+
+_HIJAX_CALLS = ("RematTraced", "Scan3")
+"""The same under `jax_remat3` and `jax_scan3`. Any other hijax object brings rules of its own."""
+
 _FOREIGN = ("pure_callback", "io_callback", "buffer_callback", "ffi_call", "pallas_call")
+
+
+def body(equation: Equation) -> Jaxpr | None:
+    """The program that a call or a rule runs on all its operands, if it is one and has one."""
+    if equation.primitive.name == "call_hi_primitive" or not _is_jaxs(equation.primitive):
+        return _traced(equation)
+    key = (_RULES | _CALLS).get(equation.primitive.name)
+    return key and equation.params.get(key, equation.params.get("call_jaxpr"))
+
+
+def programs_in(equation: Equation) -> list[Jaxpr]:
+    """Every program that an equation holds."""
+    inner = body(equation)
+    return [inner] if inner else list(core.jaxprs_in_params(equation.params))
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
     """Every equation, at any depth."""
     for equation in jaxpr.eqns:
         yield equation
-        for inner in core.jaxprs_in_params(equation.params):
+        for inner in programs_in(equation):
             yield from equations(inner)
+
+
+def is_rule(equation: Equation) -> bool:
+    """Whether its derivative is one that somebody supplied, and not one of JAX's primitives'."""
+    name = equation.primitive.name
+    if name == "call_hi_primitive":
+        return type(equation.params["_prim"]).__name__ not in _HIJAX_CALLS
+    return name in _RULES or name == "custom_linear_solve" or not _is_jaxs(equation.primitive)
+
+
+def rules_in(eqns: Sequence[Equation], nested: bool = True) -> list[Equation]:
+    """The calls of rules among and inside `eqns`. Unless `nested`, not those inside other rules."""
+    found = []
+    for equation in eqns:
+        found += [equation] * is_rule(equation)
+        for inner in programs_in(equation) if nested or not is_rule(equation) else ():
+            found += rules_in(inner.eqns, nested)
+    return found
 
 
 def calls_foreign_code(jaxpr: Jaxpr) -> bool:
@@ -40,10 +79,7 @@ def differentiates(jaxpr: Jaxpr) -> bool:
     """Whether part of it came from `jax.grad` or the like, which uses custom rules up."""
     return any(
         "jvp(" in str(equation.source_info.name_stack)
-        or (
-            not is_rule(equation)
-            and any(map(differentiates, core.jaxprs_in_params(equation.params)))
-        )
+        or (not is_rule(equation) and any(map(differentiates, programs_in(equation))))
         for equation in jaxpr.eqns
     )
 
@@ -89,60 +125,18 @@ def without_rules(jaxpr: Jaxpr, stops: bool = True) -> Callable[..., list[Any]]:
         return item
 
     def stripped_equation(equation: Equation) -> Equation:
-        if is_rule(equation):
-            params = {"call_jaxpr": stripped(equation.params["call_jaxpr"])}
+        holds_rule = rules_in([equation])
+        if holds_rule and (is_rule(equation) or "_prim" in equation.params) and body(equation):
+            params = {"call_jaxpr": stripped(body(equation))}
             return equation.replace(primitive=core.primitives.closed_call_p, params=params)
         if equation.primitive.name == "stop_gradient" and not stops:
             return equation.replace(primitive=core.primitives.copy_p)
-        if stops and not rules_in([equation]):
+        if equation.primitive.name == "custom_linear_solve" or (stops and not holds_rule):
             return equation
         return equation.replace(params={k: stripped(v) for k, v in equation.params.items()})
 
     function: Callable[..., list[Any]] = core.jaxpr_as_fun(stripped(jaxpr))
     return function
-
-
-def is_rule(equation: Equation) -> bool:
-    """Whether this is a call of a `custom_vjp` or `custom_jvp` function."""
-    return equation.primitive.name in _RULES
-
-
-def rules_in(eqns: Sequence[Equation]) -> list[Equation]:
-    """The calls of custom rules among and inside `eqns`."""
-    found = []
-    for equation in eqns:
-        found += [equation] * is_rule(equation)
-        for inner in core.jaxprs_in_params(equation.params):
-            found += rules_in(inner.eqns)
-    return found
-
-
-def rule_source(equation: Equation) -> str:
-    """A rule's function, as `name at file:line`. If a decorator hides it, where it is called."""
-    source = str(equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info)
-    name, _, place = source.partition(" at ")
-    if place.rpartition(":")[0].endswith(_DECORATORS):
-        call = re.match(r".*?:[\d:]+", source_info_util.summarize(equation.source_info))
-        return f"{name} at {call[0]}" if call else source
-    return source
-
-
-def rule_operands(equation: Equation) -> dict[int, str]:
-    """The names of the operands for which a rule gives a gradient, by position."""
-    names = equation.params["call_jaxpr"].jaxpr.debug_info.arg_names or ()
-    closed_over = equation.params["num_consts"]
-    own = range(closed_over, len(equation.invars))
-    names = names[len(names) - len(own) :] if len(names) >= len(own) else [""] * len(own)
-    return {
-        position: name or f"operand {position - closed_over}"
-        for position, name in zip(own, names, strict=True)
-        if is_inexact(equation.invars[position].aval)
-    }
-
-
-def operand_types(equation: Equation) -> list[Any]:
-    """The shape and dtype of each operand."""
-    return [atom.aval for atom in equation.invars]
 
 
 def apply(equation: Equation, operands: Sequence[Any]) -> list[Any]:
@@ -153,84 +147,36 @@ def apply(equation: Equation, operands: Sequence[Any]) -> list[Any]:
     return list(results) if equation.primitive.multiple_results else [results]
 
 
-class Value(NamedTuple):
-    """An array met while running a jaxpr, and whether a gradient could flow back through it."""
+@lru_cache(maxsize=4096)
+def _traced(equation: Equation) -> Jaxpr | None:
+    """A trace of the Python code that computes a hijax object, or a primitive from outside JAX."""
+    primitive, hijax = equation.primitive, equation.params.get("_prim")
 
-    array: Any
-    live: bool
+    def compute(*leaves: Any) -> list[Any]:
+        if hijax is None:
+            return jax.tree.leaves(primitive.impl(*leaves, **equation.params))
+        return jax.tree.leaves(hijax.expand(*hijax.in_tree.unflatten(leaves)))
 
+    def binds_again(jaxpr: Jaxpr) -> bool:
+        inner = (j for e in jaxpr.eqns for j in core.jaxprs_in_params(e.params))
+        return any(e.primitive is primitive for e in jaxpr.eqns) or any(map(binds_again, inner))
 
-Watcher: TypeAlias = Callable[[Equation, list[Value]], None]
-
-
-def watch(jaxpr: Jaxpr, operands: Sequence[Value], see: Watcher) -> list[Value]:
-    """Run a jaxpr step by step, and show `see` the operands of every custom rule it reaches."""
-    inner: Jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-    consts = getattr(jaxpr, "consts", None) or ()
-    given = [*(Value(const, False) for const in consts), *operands]
-    known = dict(zip([*inner.constvars, *inner.invars], given, strict=True))
-
-    def read(atom: Any) -> Value:
-        return Value(atom.val, False) if isinstance(atom, core.Literal) else known[atom]
-
-    for equation in inner.eqns:
-        results = _watch_equation(equation, [read(atom) for atom in equation.invars], see)
-        known.update(zip(equation.outvars, results, strict=True))
-    return [read(atom) for atom in inner.outvars]
+    types = [atom.aval for atom in (*equation.invars, *equation.outvars)]
+    x64 = any(str(getattr(kind, "dtype", "")).endswith(("t64", "128")) for kind in types)
+    try:
+        with equation.ctx.manager, jax.enable_x64(x64):
+            jaxpr = jax.make_jaxpr(compute)(*types[: len(equation.invars)])
+    except Exception:  # It is NumPy code, or compiled code, and its callers treat it as opaque.
+        return None
+    return None if hijax is None and binds_again(jaxpr) else jaxpr
 
 
-def _watch_equation(equation: Equation, operands: list[Value], see: Watcher) -> list[Value]:
-    name, params = equation.primitive.name, equation.params
-    if is_rule(equation):
-        see(equation, operands)
-    if rules_in([equation]):
-        if name in _CALLS:
-            return watch(params.get("call_jaxpr") or params["jaxpr"], operands, see)
-        if name == "cond" and params.get("branches_platforms") is None:
-            return watch(params["branches"][int(operands[0].array)], operands[1:], see)
-        if name == "while":
-            return _watch_while(params, operands, see)
-        if name == "scan" and params["length"]:
-            return _watch_scan(equation, operands, see)
-    live = name != "stop_gradient" and any(value.live for value in operands)
-    results = apply(equation, [value.array for value in operands])
-    return [Value(result, live and is_inexact(result)) for result in results]
-
-
-def _watch_while(params: dict[str, Any], operands: list[Value], see: Watcher) -> list[Value]:
-    middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    carry = operands[end:]
-    while np.any(going := watch(params["cond_jaxpr"], operands[:middle] + carry, see)[0].array):
-        new = watch(params["body_jaxpr"], operands[middle:end] + carry, see)
-        if np.ndim(going):  # under vmap, each member of the batch stops in its own time
-            for i, (value, old) in enumerate(zip(new, carry, strict=True)):
-                mask = jnp.expand_dims(going, range(going.ndim, value.array.ndim))
-                new[i] = Value(jnp.where(mask, value.array, old.array), value.live)
-        carry = new
-    return carry
-
-
-def _watch_scan(equation: Equation, operands: list[Value], see: Watcher) -> list[Value]:
-    body = equation.params["jaxpr"]
-
-    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(a.aval.ndim == b.ndim for a, b in zip(outer, inner, strict=True))
-
-    carried = unstacked(equation.outvars, body.out_avals)
-    fixed = unstacked(equation.invars, body.in_avals) - carried
-    carry, scanned = operands[fixed : fixed + carried], operands[fixed + carried :]
-    order = slice(None, None, -1 if equation.params["reverse"] else 1)
-    rows = []
-    for i in range(equation.params["length"])[order]:
-        row = [Value(jnp.asarray(value.array)[i], value.live) for value in scanned]
-        results = watch(body, operands[:fixed] + carry + row, see)
-        carry = results[:carried]
-        rows.append(results[carried:])
-    return carry + [
-        Value(jnp.array([value.array for value in column]), any(value.live for value in column))
-        for column in zip(*rows[order], strict=True)
-    ]
+@cache
+def _is_jaxs(primitive: Any) -> bool:
+    """Whether one of JAX's own modules defines this primitive."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax.")]
+    return any(value is primitive for module in modules for value in vars(module).values())
 
 
 def _is_key(value: Any) -> bool:
-    return hasattr(value, "dtype") and bool(jnp.issubdtype(value.dtype, jax.dtypes.prng_key))
+    return hasattr(value, "dtype") and bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))

@@ -1,0 +1,283 @@
+"""A program run one operation at a time, forwards and then backwards, with every value kept."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jaxnet.check.programs import jaxprs
+from jaxnet.check.programs.jaxprs import Equation, Jaxpr
+from jaxnet.check.programs.operations import Operation, is_ref, on_shards, operation_of, pull, push
+from jaxnet.core.trees import Tree, combine, is_array, is_inexact, partition, refill
+
+PIECES = 32
+"""The most rows that one operation stacks or unstacks, since compiling slows with their number."""
+
+
+@dataclass(eq=False)
+class Value:
+    """An array that the program held.
+
+    Attributes:
+        tangent: How it moves as the arguments move at random, or None if no derivative reaches it.
+        cotangent: What the backward pass sends it, or None if the result does not depend on it.
+        name: The name of a parameter that it was passed as.
+    """
+
+    array: Any
+    tangent: Any = None
+    cotangent: Any = None
+    name: str = ""
+
+    @property
+    def is_live(self) -> bool:
+        return self.tangent is not None
+
+
+@dataclass(eq=False)
+class _Ref:
+    contents: Value
+
+
+class Place(NamedTuple):
+    """An equation after those that hold it, the iterations of their loops, and their shard_map."""
+
+    calls: tuple[Equation, ...] = ()
+    iterations: tuple[int, ...] = ()
+    shard_map: Equation | None = None
+
+    def at(self, iteration: int) -> "Place":
+        return self._replace(iterations=(*self.iterations, iteration))
+
+
+@dataclass(eq=False)
+class Step:
+    """One run of one operation. It has `gradients` if it lies between arguments and result."""
+
+    operation: Operation
+    operands: list[Value]
+    results: list[Value]
+    place: Place
+    gradients: list[Any] = field(default_factory=list)
+
+    @property
+    def equation(self) -> Equation:
+        return self.place.calls[-1]
+
+    @property
+    def arrays(self) -> list[Any]:
+        return [value.array for value in self.operands]
+
+
+def trace(f: Callable[..., Tree], args: tuple[Tree, ...]) -> tuple[Jaxpr, list[tuple[str, Any]]]:
+    """The jaxpr of `f(*args)`, and the name and value of each array that it takes."""
+    # Beside arrays, a Python float is a setting, on which `f` may branch.
+    floats_too = not any(is_array(leaf) and is_inexact(leaf) for leaf in jax.tree.leaves(args))
+    taken, rest = partition(args, lambda leaf: is_array(leaf) or (floats_too and is_inexact(leaf)))
+
+    def flat(*arrays: Any) -> list[Any]:
+        return jax.tree.leaves(partition(f(*combine(refill(taken, arrays), rest)), is_array)[0])
+
+    arrays = [jnp.asarray(leaf) for leaf in jax.tree.leaves(taken)]
+    labels = jax.api_util.debug_info("jaxnet", f, taken, {}).arg_names
+    return jax.make_jaxpr(flat)(*arrays), list(zip(labels, arrays, strict=True))
+
+
+class Tape:
+    """The steps of one run, with loops unrolled.
+
+    Attributes:
+        steps: In the order in which they ran.
+        entered: For each equation that was reached, whether the programs in it were stepped
+            through. Otherwise it is one step.
+    """
+
+    def __init__(self, enters: Callable[[Equation, bool], bool], seed: int) -> None:
+        """`enters(equation, is_live)` says whether to step through the programs of an equation."""
+        self.steps: list[Step] = []
+        self.entered: dict[Equation, bool] = {}
+        self._enters, self._rng = enters, np.random.default_rng(seed)
+        self._without_jvp: set[Operation] = set()
+
+    def noise(self, like: Any) -> Any:
+        """Random floats of the same type as `like`, or None if it holds no floats."""
+        if not is_inexact(like):
+            return None
+        drawn = np.asarray(self._rng.normal(size=np.shape(like))).astype(like.dtype)
+        return jax.device_put(drawn, like.sharding if getattr(like, "committed", False) else None)
+
+    def cotangents_for(self, results: Sequence[Value]) -> list[Any]:
+        """1 for a scalar, as `jax.grad` sends, and random numbers for an array."""
+        arrays = [value.array if value.is_live else None for value in results]
+        return jax.tree.map(lambda a: self.noise(a) if a.ndim else jnp.ones_like(a), arrays)
+
+    def run(self, jaxpr: Jaxpr, operands: Sequence[Any], place: Place = Place()) -> list[Any]:  # noqa: B008
+        """Step through a jaxpr, and give its results."""
+        inner: Jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+        known = dict(zip(inner.invars, operands, strict=True))
+        for operand, name in zip(operands, inner.debug_info.arg_names or (), strict=False):
+            if isinstance(operand, Value) and "args[" not in name:
+                operand.name = operand.name or name
+        for var, const in zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=True):
+            known[var] = _Ref(Value(const[...])) if is_ref(var.aval) else _constant(const, place)
+
+        def read(atom: Any) -> Any:
+            return _constant(atom.val, place) if isinstance(atom, core.Literal) else known[atom]
+
+        for equation in inner.eqns:
+            here = place._replace(calls=(*place.calls, equation))
+            results = self._equation(equation, list(map(read, equation.invars)), here)
+            known.update(zip(equation.outvars, results, strict=True))
+        return list(map(read, inner.outvars))
+
+    def pull_back(self, results: Sequence[Value], cotangents: Sequence[Any]) -> None:
+        """Send cotangents from the results to every value that they depend on."""
+        _accumulate(results, cotangents)
+        for step in reversed(self.steps):
+            received = [value.cotangent for value in step.results]
+            if any(cotangent is not None for cotangent in received):
+                live = [value.tangent for value in step.operands]
+                try:
+                    step.gradients = pull(step.operation, step.arrays, live, received)
+                except Exception:  # It has no reverse mode, and what lies before it still counts.
+                    step.gradients = list(map(self.noise, live))
+                _accumulate(step.operands, step.gradients)
+
+    def _step(self, operation: Operation, operands: list[Value], place: Place) -> list[Value]:
+        arrays, tangents = [v.array for v in operands], [v.tangent for v in operands]
+        live, results = any(value.is_live for value in operands), None
+        if live and operation not in self._without_jvp:
+            try:
+                results, tangents = push(operation, arrays, tangents)
+            except Exception:  # As with any custom_vjp, every float that it gives may move.
+                self._without_jvp.add(operation)
+        if results is None:
+            results = operation.run(*arrays)
+            tangents = [self.noise(result) if live else None for result in results]
+        values = list(map(Value, results, tangents))
+        self.steps.append(Step(operation, operands, values, place))
+        return values
+
+    def _equation(self, equation: Equation, operands: list[Any], place: Place) -> list[Any]:
+        name = equation.primitive.name
+        values = [item.contents if isinstance(item, _Ref) else item for item in operands]
+        self.entered.setdefault(equation, False)
+        if name in ("new_ref", "freeze"):
+            return [_Ref(values[0])] if name == "new_ref" else values
+        loops = {"cond": self._cond, "while": self._while, "scan": self._scan}
+        walk = (loops | {"shard_map": self._shard_map}).get(name)
+        walk = walk or (self._call if jaxprs.body(equation) else None)
+        live = any(value.is_live for value in values)
+        if walk and not jaxprs.is_rule(equation) and self._enters(equation, live):
+            count = len(self.steps)
+            try:
+                results = walk(equation, operands, place)
+            except NotImplementedError:  # It is run whole, and `entered` says so.
+                del self.steps[count:]
+            else:
+                self.entered[equation] = True
+                return results
+        results = self._step(operation_of(equation, place.shard_map), values, place)
+        refs = [item for item in operands if isinstance(item, _Ref)]
+        for ref, contents in zip(refs, results[len(equation.outvars) :], strict=True):
+            ref.contents = contents
+        return results[: len(equation.outvars)]
+
+    def _call(self, equation: Equation, operands: list[Any], place: Place) -> list[Any]:
+        return self.run(jaxprs.body(equation), operands, place)
+
+    def _cond(self, equation: Equation, operands: list[Any], place: Place) -> list[Any]:
+        branch, *others = np.unique(operands[0].array)
+        if others:
+            raise NotImplementedError("the shards take different branches")
+        return self.run(equation.params["branches"][branch], operands[1:], place)
+
+    def _while(self, equation: Equation, operands: list[Any], place: Place) -> list[Any]:
+        params, count = equation.params, 0
+        middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        carry = operands[end:]
+        while True:
+            (going,) = self.run(params["cond_jaxpr"], operands[:middle] + carry, place.at(count))
+            if not np.any(going.array):
+                return carry
+            new = self.run(params["body_jaxpr"], operands[middle:end] + carry, place.at(count))
+            if not np.all(going.array):  # Under vmap, each member stops in its own time.
+                if place.shard_map:
+                    raise NotImplementedError("the shards stop at different times")
+                pairs = zip(new, carry, strict=True)
+                new = [self._step(_SELECT, [going, *pair], place)[0] for pair in pairs]
+            carry, count = new, count + 1
+
+    def _scan(self, equation: Equation, operands: list[Any], place: Place) -> list[Any]:
+        body, length = equation.params["jaxpr"], equation.params["length"]
+        if not length:
+            raise NotImplementedError("the loop is empty")
+
+        def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+            return sum(a.aval.ndim == b.ndim for a, b in zip(outer, inner, strict=True))
+
+        carried = unstacked(equation.outvars, body.out_avals)
+        fixed = unstacked(equation.invars, body.in_avals) - carried
+        carry = operands[fixed : fixed + carried]
+        columns = [self._unstack(value, place) for value in operands[fixed + carried :]]
+        rows: list[Any] = [None] * length
+        for i in range(length)[:: -1 if equation.params["reverse"] else 1]:
+            row = [column[i] for column in columns]
+            results = self.run(body, operands[:fixed] + carry + row, place.at(i))
+            carry, rows[i] = results[:carried], results[carried:]
+        return carry + [self._stack(list(column), place) for column in zip(*rows, strict=True)]
+
+    def _unstack(self, value: Value, place: Place) -> list[Value]:
+        if isinstance(value, _Ref):
+            raise NotImplementedError("the loop scans over a ref")
+        if len(value.array) <= PIECES:
+            return self._step(_UNSTACK, [value], place)
+        halves = self._step(_HALVE, [value], place)
+        return [row for half in halves for row in self._unstack(half, place)]
+
+    def _stack(self, rows: list[Value], place: Place) -> Value:
+        if len(rows) <= PIECES:
+            return self._step(_STACK, rows, place)[0]
+        halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+        return self._step(_JOIN, [self._stack(half, place) for half in halves], place)[0]
+
+    def _shard_map(self, equation: Equation, operands: list[Any], place: Place) -> list[Any]:
+        params, body = equation.params, equation.params["jaxpr"]
+        if place.shard_map or any(isinstance(item, _Ref) for item in operands):
+            raise NotImplementedError("the shard_map is inside another, or takes a ref")
+        entry = on_shards(equation, _PASS, params["in_specs"], body.invars)
+        shards = self._step(entry, operands, place)
+        shards = self.run(body, shards, place._replace(shard_map=equation))
+        return self._step(
+            on_shards(equation, _PASS, body.outvars, params["out_specs"]), shards, place
+        )
+
+
+def _constant(array: Any, place: Place) -> Value:
+    if place.shard_map is None:
+        return Value(array)
+    params = place.shard_map.params
+    sizes = [params["mesh"].shape[axis] for axis in params["newly_manual_axes"]]
+    return Value(jnp.stack([array] * (1 if params["check_vma"] else int(np.prod(sizes))), -1))
+
+
+def _accumulate(values: Sequence[Value], gradients: Sequence[Any]) -> None:
+    for value, gradient in zip(values, gradients, strict=True):
+        if value.is_live and gradient is not None:
+            value.cotangent = gradient if value.cotangent is None else value.cotangent + gradient
+
+
+def _select(going: Any, new: Any, old: Any) -> list[Any]:
+    return [jnp.where(jnp.expand_dims(going, range(going.ndim, jnp.ndim(new))), new, old)]
+
+
+_PASS = Operation("pass", lambda *arrays: arrays)
+_SELECT = Operation("select", _select)
+_UNSTACK = Operation("unstack", lambda array: list(jnp.asarray(array)))
+_HALVE = Operation("halve", lambda array: jnp.split(array, [len(array) // 2]))
+_STACK = Operation("stack", lambda *rows: [jnp.stack(rows)])
+_JOIN = Operation("join", lambda *halves: [jnp.concatenate(halves)])
