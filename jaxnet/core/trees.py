@@ -137,25 +137,3 @@ class _Static:
 
 def _is_none(leaf: object) -> bool:
     return leaf is None
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class Frame:
-    """What is left of a tree when `split` has taken some leaves out. JAX treats it as static."""
-
-    structure: Any
-    kept: tuple[tuple[int, Any], ...]
-
-    def fill(self, taken: list[Any]) -> Tree:
-        """The whole tree, with `taken` in the gaps."""
-        kept, rest = dict(self.kept), iter(taken)
-        count = self.structure.num_leaves
-        return self.structure.unflatten(kept[i] if i in kept else next(rest) for i in range(count))
-
-
-def split(tree: Tree, take: Callable[[Any], bool]) -> tuple[list[Any], Frame]:
-    """The leaves that `take` accepts, and the frame that puts them back."""
-    leaves, structure = jax.tree.flatten(tree)
-    kept = tuple((i, leaf) for i, leaf in enumerate(leaves) if not take(leaf))
-    return [leaf for leaf in leaves if take(leaf)], Frame(structure, kept)
