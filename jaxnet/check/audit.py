@@ -56,7 +56,7 @@ def audit(
         if rules:
             tape = Tape(_holds_live_rule, seed)
             results = tape.run(jaxpr, [Value(a, tape.noise(a), name=n) for n, a in arrays])
-            tape.pull_back(results, tape.cotangents_for(results))
+            tape.pull_back(results, tape.cotangents_for([value.array for value in results]))
             rows = _Auditor(excused, rtol, seed).rows(tape) + list(_unreached(jaxpr, tape))
     if jaxprs.differentiates(jaxpr):
         rows.append(Row("inconclusive", "audit", hint=_USED_UP))
@@ -152,7 +152,7 @@ class _Auditor:
 
 
 def _holds_live_rule(equation: Equation, is_live: bool) -> bool:
-    return is_live and bool(jaxprs.rules_in([equation]))
+    return is_live and not jaxprs.is_rule(equation) and bool(jaxprs.rules_in([equation]))
 
 
 def _wiring(step: Step) -> tuple[tuple[int | None, ...], tuple[int, ...]]:

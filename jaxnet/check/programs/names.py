@@ -43,7 +43,8 @@ def user_frame(calls: Sequence[Equation]) -> Frame | None:
     stack = [entry for equation in reversed(calls) for entry in _stack(equation)]
     written = [entry for entry in stack if not _is_plumbing(entry[0])]
     own = [entry for entry in written if not entry[0].co_filename.startswith(_LIBRARIES)]
-    for code, offset in own + written + stack[::-1]:
+    inside_jax = [entry for entry in stack[::-1] if entry[0].co_filename.startswith(_PLUMBING[0])]
+    for code, offset in own + written + inside_jax:
         line, _, column, _ = next(islice(code.co_positions(), offset // 2, None))
         return Frame(code, line or code.co_firstlineno, column or 0)
     return None

@@ -110,14 +110,16 @@ class Tape:
         drawn = np.asarray(self._rng.normal(size=np.shape(like))).astype(like.dtype)
         return jax.device_put(drawn, like.sharding if getattr(like, "committed", False) else None)
 
-    def cotangents_for(self, results: Sequence[Value]) -> list[Any]:
+    def cotangents_for(self, results: Sequence[Any]) -> list[Any]:
         """1 for a scalar, as `jax.grad` sends, and random numbers for an array."""
-        arrays = [value.array if value.is_live else None for value in results]
-        return jax.tree.map(lambda a: self.noise(a) if a.ndim else jnp.ones_like(a), arrays)
+        floats = partition(list(results))[0]
+        return list(
+            jax.tree.map(lambda a: self.noise(a) if np.ndim(a) else jnp.ones_like(a), floats)
+        )
 
-    def run(self, jaxpr: Jaxpr, operands: Sequence[Any], place: Place = Place()) -> list[Any]:  # noqa: B008
+    def run(self, jaxpr: Jaxpr, operands: Sequence[Any], place: Place | None = None) -> list[Any]:
         """Step through a jaxpr, and give its results."""
-        inner: Jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+        inner, place = getattr(jaxpr, "jaxpr", jaxpr), place or Place()
         known = dict(zip(inner.invars, operands, strict=True))
         for operand, name in zip(operands, inner.debug_info.arg_names or (), strict=False):
             if isinstance(operand, Value) and "args[" not in name:
@@ -172,7 +174,7 @@ class Tape:
         walk = (loops | {"shard_map": self._shard_map}).get(name)
         walk = walk or (self._call if jaxprs.body(equation) else None)
         live = any(value.is_live for value in values)
-        if walk and not jaxprs.is_rule(equation) and self._enters(equation, live):
+        if walk and self._enters(equation, live):
             count = len(self.steps)
             try:
                 results = walk(equation, operands, place)

@@ -1,0 +1,305 @@
+"""Name the line at which a NaN or an infinity is born, and say what would cure it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core, source_info_util
+from jax.extend.linear_util import wrap_init
+
+from jaxnet.check.access.compiled import settings
+from jaxnet.check.programs import births, jaxprs, names
+from jaxnet.check.programs.births import Birth, Mask, not_finite
+from jaxnet.check.programs.jaxprs import Equation, Jaxpr
+from jaxnet.check.programs.operations import operation_of, pull
+from jaxnet.check.programs.tape import Place, Tape, Value, trace
+from jaxnet.check.reports.report import Report, Row, conclude
+from jaxnet.core.trees import (
+    Tree,
+    all_finite,
+    combine,
+    float_info,
+    is_inexact,
+    is_traced,
+    partition,
+)
+
+
+def check_finite(
+    f: Callable[..., Tree],
+    *args: Tree,
+    inexact: Iterable[str] = (),
+    seed: int = 0,
+    raises: bool = True,
+) -> Report:
+    """Check that the gradient of `f(*args)` is finite, and name the line to blame if it is not.
+
+    There is one row for each operation that gives birth to a NaN or an infinity which reaches the
+    gradient, the earliest first, named like `sqrt at model.py:8`. A NaN that reaches only the value
+    fails the check too. Any that reaches neither, as in a masked branch, is passed over.
+
+    Args:
+        f: Any function that JAX can trace. It needs no custom rule.
+        args: Its arguments. The gradient is taken for all their floats.
+        inexact: Rows to show and not to fail on, by operation or full name.
+        seed: The seed of the random cotangent, which is used where a result is not a scalar.
+        raises: Whether to raise unless the verdict is ok.
+
+    Raises:
+        GradientError: The verdict is wrong or inconclusive.
+    """
+    __tracebackhide__ = True
+    if is_traced(args):
+        raise TypeError("a check needs values, but got tracers: call it outside jit, vmap and grad")
+    name = str(getattr(f, "__name__", type(f).__name__))
+    with settings(wide=False):
+        jaxpr, named = trace(f, args)
+        arrays = [array for _, array in named]
+        if not (any(map(is_inexact, arrays)) and any(map(is_inexact, jaxpr.out_avals))):
+            hint = "there is no gradient to check: it needs a float argument and a float result"
+            return conclude([Row("inconclusive", name, hint=hint)], raises)
+        results, derivatives, cotangents = _differentiated(jaxpr, arrays, seed)
+        nans = [np.isnan(0 if result is None else result) for result in results]
+        if not all_finite(derivatives):
+            rows = _in_gradient(jaxpr, named, cotangents) or [Row("wrong", name, hint=_UNTRACED)]
+        elif any(map(np.any, nans)):
+            rows = _in_results(jaxpr, named, nans) or [Row("wrong", name, hint=_UNTRACED)]
+            rows = [replace(row, hint=f"{row.hint}. {_VALUE_ONLY}") for row in rows]
+        else:
+            rows = [Row("ok", name, hint="every entry of the gradient is finite")]
+    excused = {inexact} if isinstance(inexact, str) else set(inexact)
+    for i, row in enumerate(rows):
+        if row.verdict == "wrong" and excused & {row.rule, row.rule.partition(" at ")[0]}:
+            rows[i] = replace(row, verdict="inexact")
+    return conclude(rows, raises)
+
+
+def births_in_gradient(
+    f: Callable[..., Tree], *args: Tree, cotangents: Sequence[Any] | None = None
+) -> list[Row]:
+    """A row for each birthplace of what is not finite in JAX's gradient of `f(*args)`.
+
+    `cotangents` holds an array for each float result. By default a scalar gets 1, as from
+    `jax.grad`, and an array random numbers.
+    """
+    with settings(wide=False):
+        jaxpr, named = trace(f, args)
+        if cotangents is not None:
+            given = iter(cotangents)
+            cotangents = [next(given) if is_inexact(kind) else None for kind in jaxpr.out_avals]
+        return _in_gradient(jaxpr, named, cotangents)
+
+
+def births_in_results(f: Callable[..., Tree], *args: Tree) -> list[Row]:
+    """The same for the results of `f(*args)`, such as a loss or a gradient written by hand."""
+    with settings(wide=False):
+        return _in_results(*trace(f, args), None)
+
+
+def _differentiated(jaxpr: Jaxpr, arrays: list[Any], seed: int) -> tuple[Any, Any, list[Any]]:
+    """The results, their derivatives as JAX computes them, and the cotangents for them."""
+    tape, (floats, others) = Tape(_enters, seed), partition(arrays)
+
+    def function(floats: list[Any]) -> Tree:
+        return partition(list(core.jaxpr_as_fun(jaxpr)(*combine(floats, others))))[0]
+
+    results = function(floats)
+    cotangents = tape.cotangents_for(results)
+    try:
+        return results, jax.vjp(function, floats)[1](cotangents), cotangents
+    except ValueError:
+        if not any(equation.primitive.name == "while" for equation in jaxprs.equations(jaxpr)):
+            raise
+        tangents = list(map(tape.noise, floats))  # A while loop allows only forward mode.
+        return results, jax.jvp(function, [floats], [tangents])[1], cotangents
+
+
+def _enters(equation: Equation, is_live: bool) -> bool:
+    return not (is_live and jaxprs.is_rule(equation))
+
+
+def _in_gradient(
+    jaxpr: Jaxpr, named: list[tuple[str, Any]], cotangents: Sequence[Any] | None
+) -> list[Row]:
+    tape = Tape(_enters, seed=0)
+    arguments = [Value(array, tape.noise(array), name=name) for name, array in named]
+    results = tape.run(jaxpr, arguments)
+    tape.pull_back(results, cotangents or tape.cotangents_for([v.array for v in results]))
+    return _rows(births.of_gradients(tape.steps, arguments), tape, results)
+
+
+def _in_results(
+    jaxpr: Jaxpr,
+    named: list[tuple[str, Any]],
+    entries: list[Mask] | None,
+    place: Place | None = None,
+) -> list[Row]:
+    tape = Tape(_enters, seed=0)
+    results = tape.run(jaxpr, [Value(array, name=name) for name, array in named], place)
+    masks = entries or [not_finite(value.array) for value in results]
+    marks = {value: mask for value, mask in zip(results, masks, strict=True) if mask.any()}
+    return _rows(births.of_values(tape.steps, marks), tape, results)
+
+
+def _rows(found: list[Birth], tape: Tape, results: list[Value]) -> list[Row]:
+    """A row for the first birth at each operation, in the order in which the program ran."""
+    order = {step: i for i, step in enumerate(tape.steps)}
+    first: dict[Any, Birth] = {}
+    for birth in sorted(found, key=lambda birth: (order[birth.step], birth.in_slope)):
+        first.setdefault(birth.step.place.calls, birth)
+    rows: dict[str, Row] = {}
+    for birth in first.values():
+        for row in _inside(birth) or [_row(birth, births.is_hidden(birth, tape.steps, results))]:
+            rows.setdefault(row.rule, row)
+    return list(rows.values())
+
+
+def _inside(birth: Birth) -> list[Row]:
+    """The births within the function or the derivative of a rule that was run as one step."""
+    step, rule = birth.step, birth.step.equation
+    if _enters(rule, any(v.is_live for v in step.operands)) or birth.given or step.place.shard_map:
+        return []
+    if not birth.in_slope:
+        return _in_results(
+            *trace(step.operation.run, tuple(step.arrays)), birth.entries, step.place
+        )
+    live = [value.tangent for value in step.operands]
+    received = [births.cleaned(value.cotangent) for value in step.results]
+    backward = partial(pull, operation_of(_with_own_lines(rule), None))
+    return _in_results(*trace(lambda: backward(step.arrays, live, received), ()), None, step.place)
+
+
+def _with_own_lines(rule: Equation) -> Equation:
+    """A rule whose backward pass is filed under its own lines. JAX uses the line of the call."""
+    if (backward := rule.params.get("bwd")) is None:
+        return rule
+    no_traceback: Any = ()  # None would keep the one that is in force.
+
+    def relocated(*arguments: Any) -> Any:
+        with source_info_util.user_context(no_traceback):
+            return backward.call_wrapped(*arguments)
+
+    return rule.replace(
+        params=rule.params | {"bwd": wrap_init(relocated, debug_info=backward.debug_info)}
+    )
+
+
+def _row(birth: Birth, is_hidden: bool) -> Row:
+    step, frame = birth.step, names.user_frame(birth.step.place.calls)
+    operation = step.equation.primitive.name
+    rule = f"{operation} at {frame}" if frame else operation
+    if jaxprs.is_rule(step.equation):
+        operation = (name := names.rule_name(step.equation)).partition(" at ")[0]
+        rule = f"{operation} at {frame}" if frame else name
+    which = next(i for i, mask in enumerate(birth.entries) if mask.any())
+    result, shape = step.results[which], birth.entries[which].shape
+    index = tuple(int(i) for i in np.argwhere(birth.entries[which])[0])
+    operands = [_entry(array, shape, index, step.equation) for array in step.arrays]
+    shown = ", ".join(
+        jax.typeof(array).str_short(True) if entry is None else f"{entry:.6g}"
+        for entry, array in zip(operands, step.arrays, strict=True)
+    )
+    value = np.asarray(result.array)[index].item()
+    if birth.in_slope:
+        cotangent = 0 if result.cotangent is None else np.asarray(result.cotangent)[index].item()
+        what = f"{operation}({shown}) is {value:.6g}, but its gradient is not finite"
+        what += f" for the cotangent {cotangent + 0:.6g}" if np.isfinite(cotangent) else ""
+        limit = float(float_info(result.array.dtype).max)
+        cure = _EXPLODES if limit**0.5 < abs(cotangent) < np.inf else ""
+    else:
+        what, cure = f"{operation}({shown}) is {value:.6g}", ""
+    what += f", at entry {list(index)}" if index else ""
+    for i, iteration in enumerate(reversed(step.place.iterations)):
+        what += f", in iteration {iteration} of the loop" + " around that" * (i > 0)
+    if birth.given:
+        cure = _GIVEN.format(birth.given.name or "a constant")
+    cure = cure or _cure(operation, operands, value, is_hidden)
+    text = f"in `{frame.text.strip()}`, " if frame and frame.text else ""
+    hint = text + what + (f". {cure}" if cure else "")
+    return Row(
+        "wrong", rule, hint=hint, index=index, hand=np.nan if birth.in_slope else np.real(value)
+    )
+
+
+def _entry(array: Any, shape: tuple[int, ...], index: tuple[int, ...], equation: Equation) -> Any:
+    """An operand's number at an entry of the result, or None if it has no single one."""
+    mixes = equation.primitive.name.startswith(_MIXING)
+    lines_up = np.ndim(array) == len(shape) and all(
+        n in (1, m) for n, m in zip(np.shape(array), shape, strict=True)
+    )
+    if not jnp.issubdtype(jax.typeof(array).dtype, np.number) or (
+        np.ndim(array) and (mixes or not lines_up)
+    ):
+        return None
+    return np.broadcast_to(array, shape)[index].item()
+
+
+def _cure(operation: str, operands: list[Any], value: Any, is_hidden: bool) -> str:
+    """What mends a pattern that is known, or else nothing."""
+    first, last = operands[0], operands[-1]
+    if operation == "sub" and first == last == -np.inf:
+        return _EMPTY_SOFTMAX
+    if operation in _GROWING and np.isinf(value) and 0 not in operands:
+        return _OVERFLOW_THEN_MASK if is_hidden else _OVERFLOW
+    if is_hidden:
+        return _HIDDEN_BRANCH
+    if operation in ("sqrt", "rsqrt", "cbrt", "pow") and first == 0:
+        return _ROOT_AT_ZERO
+    if operation == "log" and first == 0:
+        return _LOG_OF_ZERO
+    if operation == "div" and last == 0:
+        return _DIVISION_BY_ZERO
+    if operation in ("acos", "asin", "atanh", "acosh") and first is not None:
+        return _EDGE
+    return ""
+
+
+_MIXING = (
+    "dot",
+    "conv_",
+    "cum",
+    "reduce_w",
+    "eig",
+    "svd",
+    "cholesky",
+    "qr",
+    "lu",
+    "tri",
+    "fft",
+    "custom_l",
+)
+"""Operations whose result may be shaped like an operand, though each entry draws on many."""
+
+_GROWING = ("exp", "exp2", "expm1", "sinh", "cosh", "pow", "square", "mul", "convert_element_type")
+
+_EMPTY_SOFTMAX = (
+    "This is a softmax over nothing, since a whole row is masked with −inf. Give such a row finite "
+    "scores before the softmax, and zero its weights after"
+)
+_OVERFLOW_THEN_MASK = (
+    "It overflows before a mask drops it, and the backward pass multiplies the infinity by 0. Mask "
+    "the operand instead, as in exp(where(mask, x, −inf))"
+)
+_OVERFLOW = "It overflows. Scale or shift the operand, work with logarithms, or use a wider dtype"
+_HIDDEN_BRANCH = (
+    "A where hides this branch from the value, but the backward pass still multiplies by its "
+    "slope. Make the operand safe too: where(ok, f(where(ok, x, 1)), other)"
+)
+_ROOT_AT_ZERO = (
+    "A root, and so a norm, has no finite slope at 0. Add a small number under the root, or write "
+    "where(s > 0, sqrt(where(s > 0, s, 1)), 0)"
+)
+_LOG_OF_ZERO = "Keep the operand above 0, or stay with logarithms: log_softmax, log_sigmoid, xlogy"
+_DIVISION_BY_ZERO = "Keep the divisor from 0, as in x / where(y == 0, 1, y)"
+_EDGE = "Clip the operand to just inside the function's domain, at whose edge the slope is infinite"
+_EXPLODES = "The gradient has grown on its way back until it overflows"
+_GIVEN = "The NaN was not made here, but came in with {}. Replace it before it is used"
+_VALUE_ONLY = "The NaN reaches the value, though the gradient is finite"
+_UNTRACED = (
+    "the gradient or the value is not finite, but no single operation is to blame: a sum of "
+    "gradients overflows, the compiler's rewriting matters, or an argument is returned as it came"
+)
