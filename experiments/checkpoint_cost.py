@@ -12,7 +12,8 @@ import rich
 from rich.table import Table
 
 import jaxnet as jn
-from jaxnet.train.checkpoint import Checkpoint
+from jaxnet.train.checkpoints.folder import Checkpoint
+from jaxnet.train.checkpoints.identity import Identity
 
 CASES = [
     ((4, 8, 10), 16, None, 400_000),
@@ -41,7 +42,7 @@ def measure(sizes: tuple[int, ...], count: int, batch_size: int | None, epochs: 
         code, stats = function.__code__, vars(pstats.Stats(profile))["stats"]
         return float(stats[code.co_filename, code.co_firstlineno, code.co_name][3])
 
-    recognising, saving = seconds(Checkpoint.__init__), seconds(Checkpoint.save)
+    recognising, saving = seconds(Identity.__init__), seconds(Checkpoint.save)
     training = seconds(jn.fit) - recognising - saving
     return [
         "-".join(map(str, sizes)),

@@ -30,13 +30,6 @@ from jaxnet.layers.norm import BatchNorm, LayerNorm
 from jaxnet.layers.pooling import MaxPool, MeanPool, PyramidPool
 from jaxnet.objective import Objective
 from jaxnet.train import *  # noqa: F403
-from jaxnet.train.descent import Descent
-from jaxnet.train.evaluate import evaluate, predict
-from jaxnet.train.fit import fit
-from jaxnet.train.minimize import Minimum, cost_function, minimize
-from jaxnet.train.objectives import Stateful
-from jaxnet.train.run import CheckpointError, DivergenceError, History, Interrupted, Run, SaveError
-from jaxnet.train.storage import load, save
 
 __all__ = [
     "BatchNorm",

@@ -1,25 +1,36 @@
-"""Outputs and losses over a whole data set, a batch at a time."""
+"""Outputs, losses and metrics over a whole data set, a batch at a time."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
 
+from jaxnet.core.arrays import as_arrays
+from jaxnet.core.batches import scan_batches, slice_rows
 from jaxnet.core.layer import Layer, Mode, Params
-from jaxnet.core.trees import Tree, all_finite, is_traced, widen
+from jaxnet.core.trees import Tree, is_inexact, is_traced
 from jaxnet.core.validate import count_examples, require_count, require_finite
+from jaxnet.fast.choose import fastest_output
 from jaxnet.objective import Batch
-from jaxnet.train.devices import split_rows
-from jaxnet.train.objectives import (
-    AnyObjective,
-    as_objective,
-    check_data,
+from jaxnet.train.data.arrays import Arrays
+from jaxnet.train.data.checks import (
+    EXPLAINED_TOGETHER,
     explain_non_finite,
-    hashable,
-    value,
+    may_be_non_finite,
+    require_finite_inputs,
 )
+from jaxnet.train.data.opening import open_data
+from jaxnet.train.data.source import Source
+from jaxnet.train.devices.mesh import from_mesh, keep_whole, split_rows, to_mesh, using
+from jaxnet.train.devices.processes import Processes
+from jaxnet.train.metrics import Metric, Tally
+from jaxnet.train.models import AnyObjective, Model, as_model
+from jaxnet.train.programs.cache import Compiled
 from jaxnet.train.run import Run
 
 BATCH_SIZE = 256
@@ -43,16 +54,42 @@ def predict(
         mode: Replaces evaluation mode with the run's state.
     """
     require_count("batch_size", batch_size)
-    count_examples("x", x)
     if mode is not None and not isinstance(net, Layer):
         raise TypeError("mode goes with a jaxnet layer, but net is a function of (params, x)")
     params, mode = _opened(run, mode)
-    y = _outputs(hashable(net), batch_size, params, x, mode)
-    if not is_traced(finite := all_finite(y)) and not finite:
-        require_finite("x", x)
-    return y
+    source, outputs = Arrays("x", as_arrays("x", x)), Compiled(_outputs, net, batch_size)
+    first, parts = 0, []
+    for part, _ in source.parts(batch_size, 0):
+        count = count_examples("x", part)
+        part = part if is_traced(part) else jax.device_put(part)
+        require_finite_inputs("x", part, not isinstance(net, Layer), first)
+        parts.append(y := outputs(params, part, mode, None if source.fits else first))
+        if may_be_non_finite(y):
+            _explain_outputs(net, params, part, y, mode)
+        first += count
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: jnp.concatenate(a), *parts)
 
 
+@overload
+def evaluate(
+    objective: AnyObjective,
+    run: Run | Params,
+    data: Batch,
+    *,
+    batch_size: int = ...,
+    mode: Mode | None = ...,
+    metrics: None = None,
+) -> Array: ...
+@overload
+def evaluate(
+    objective: AnyObjective,
+    run: Run | Params,
+    data: Batch,
+    *,
+    batch_size: int = ...,
+    mode: Mode | None = ...,
+    metrics: Mapping[str, Metric],
+) -> dict[str, Array]: ...
 def evaluate(
     objective: AnyObjective,
     run: Run | Params,
@@ -60,66 +97,116 @@ def evaluate(
     *,
     batch_size: int = BATCH_SIZE,
     mode: Mode | None = None,
-) -> Array:
-    """The objective over all of `data`, penalty included. The other arguments are `predict`'s."""
-    objective = as_objective(objective)
+    metrics: Mapping[str, Metric] | None = None,
+) -> Array | dict[str, Array]:
+    """The objective over all of `data`, penalty included.
+
+    With `metrics`, it is a dict of `"loss"` and each metric, and `metrics={}` gives an outside
+    model's own. `data` is what `fit` takes, and the other arguments are `predict`'s.
+    """
+    model = as_model(objective, metrics)
     require_count("batch_size", batch_size)
     params, mode = _opened(run, mode)
-    check_data("data", objective, params, data, mode)
-    loss: Array = mean_loss(objective, batch_size, params, data, mode)
-    if not is_traced(finite := jnp.isfinite(loss)) and not finite:
-        explain_non_finite("data", objective, params, data, mode)
-    return loss
+    source = open_data("data", data, model, params, mode, 0, Processes(None))
+    means = Evaluation(model, source, batch_size).means(params, mode, 0)
+    return (
+        jnp.asarray(means["loss"])
+        if metrics is None
+        else {name: jnp.asarray(a) for name, a in means.items()}
+    )
 
 
-def evaluation_mode(run: Run) -> Mode:
-    """The mode in which a run is evaluated."""
-    return Mode(run.key, run.state, train=False)
+class Evaluation:
+    """A model on some data, which may be evaluated again and again.
+
+    Attributes:
+        resident: The data on the devices, or None if it is read anew each time.
+    """
+
+    def __init__(self, model: Model, source: Source, size: int, mesh: Mesh | None = None) -> None:
+        self._model, self._source, self._size, self._mesh = model, source, size, mesh
+        self._compiled: dict[int, Compiled] = {}
+        self.resident = self._placed(source.arrays, 0) if source.fits else None
+
+    def means(self, params: Params, mode: Mode, epoch: int) -> dict[str, Any]:
+        """The loss and the metrics. `epoch` is what a stream is asked for."""
+        if self.resident is not None:
+            return self._tally(params, self.resident, self._size, mode, None).means()
+        total: Tally | None = None
+        first = 0
+        for part, size in self._source.parts(self._size, epoch):
+            tally = self._tally(params, self._placed(part, first), size, mode, first)
+            total = jax.device_get(tally).after(total)
+            first += len(jax.tree.leaves(part)[0])
+        assert total is not None
+        if not total.weight:
+            raise ValueError(f"{self._source.name}: the weights are all 0, expected some above 0")
+        return total.means()
+
+    def _placed(self, part: Batch, first: int) -> Batch:
+        name = self._source.name
+        part = part if is_traced(part) else to_mesh(part, self._mesh)
+        with using(self._mesh):
+            require_finite_inputs(
+                name, self._model.inputs(name, part), self._model.allows_nan, first
+            )
+        return part
+
+    def _tally(self, params: Params, part: Batch, size: int, mode: Mode, first: Any) -> Tally:
+        compiled = self._compiled.setdefault(size, Compiled(tally_all, self._model, size))
+        with using(self._mesh):
+            tally: Tally = compiled(params, part, mode, first)
+        if not is_traced(loss := tally.sums["loss"]) and not np.isfinite(loss):
+            explain_non_finite(self._source.name, self._model, *from_mesh((params, part, mode)))
+        return tally
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def mean_loss(
-    objective: AnyObjective, batch_size: int, params: Params, data: Batch, mode: Mode
-) -> Array:
-    """The mean of the batches' losses, each weighted by its size."""
+def tally_all(
+    model: Model, size: int, params: Params, data: Batch, mode: Mode, first: Array | None = None
+) -> Tally:
+    """The tally of `data`, which is all of the data unless it starts at the example `first`."""
 
-    def for_each_example(batch: Batch, mode: Mode) -> Array:
-        loss = widen(value(objective, params, split_rows(batch), mode))
-        return jnp.full(count_examples("batch", batch), loss)
+    def tally(batch: Batch, mode: Mode) -> Tally:
+        return jax.tree.map(jnp.atleast_1d, model.tally(params, split_rows(batch), mode))  # type: ignore[no-any-return]
 
-    return jnp.mean(_in_batches(for_each_example, data, batch_size, mode))
+    return keep_whole(_in_batches(tally, data, size, mode, first).total())  # type: ignore[no-any-return]
 
 
-@partial(jax.jit, static_argnums=(0, 1))
 def _outputs(
-    net: Callable[..., Tree], batch_size: int, params: Params, x: Tree, mode: Mode
+    net: Callable[..., Tree], size: int, params: Params, x: Tree, mode: Mode, first: Array | None
 ) -> Tree:
     def output(x: Tree, mode: Mode) -> Tree:
-        return net(params, x, mode) if isinstance(net, Layer) else net(params, x)
+        return fastest_output(net, params, x, mode) if isinstance(net, Layer) else net(params, x)
 
-    return _in_batches(output, x, batch_size, mode)
+    return _in_batches(output, x, size, mode, first)
 
 
-def _in_batches(f: Callable[[Batch, Mode], Tree], data: Batch, size: int, mode: Mode) -> Tree:
+def _explain_outputs(net: Any, params: Params, x: Tree, y: Tree, mode: Mode) -> None:
+    """Raise if the inputs are to blame for outputs that are not finite."""
+    require_finite("x", x := jax.device_get(x))
+    floats = filter(is_inexact, jax.tree.leaves(jax.device_get(y)))
+    rows = np.unique(np.concatenate([np.nonzero(~np.isfinite(a))[0] for a in floats]))
+    if isinstance(net, Layer) and len(rows):  # outside `jit`, a layer can raise
+        net(params, jax.tree.map(lambda a: a[rows[:EXPLAINED_TOGETHER]], x), mode)
+
+
+def _in_batches(
+    f: Callable[[Batch, Mode], Tree], data: Batch, size: int, mode: Mode, first: Array | None
+) -> Tree:
     """The rows that `f` gives for consecutive batches, each with its own key, joined up."""
     count = count_examples("data", data)
-    if count <= size:
+    if count <= size and first is None:
         return f(data, mode)
 
-    def apply(start: Array | int, length: int) -> Tree:
-        batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, length), data)
-        key = None if mode.key is None else jax.random.fold_in(mode.key, start)
-        return f(batch, Mode(key, mode.state, mode.train))
+    def apply(_: None, start: Array | int, length: int) -> tuple[None, Tree]:
+        place = start if first is None else first + start
+        key = None if mode.key is None else jax.random.fold_in(mode.key, place)
+        return None, f(slice_rows(data, start, length), replace(mode, key=key))
 
-    whole = count - count % size
-    stacked = lax.map(partial(apply, length=size), jnp.arange(0, whole, size))
-    parts = [jax.tree.map(lambda a: a.reshape(whole, *a.shape[2:]), stacked)]
-    if whole < count:
-        parts.append(apply(whole, count - whole))
-    return jax.tree.map(lambda *rows: jnp.concatenate(rows), *parts)
+    return scan_batches(apply, None, count, size)[1]
 
 
 def _opened(run: Run | Params, mode: Mode | None) -> tuple[Params, Mode]:
     if isinstance(run, Run):
-        return run.params, mode or evaluation_mode(run)
+        return run.eval_params, mode or run.mode()
     return run, mode or Mode()

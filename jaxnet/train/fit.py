@@ -1,34 +1,51 @@
 """Many epochs of descent, with progress, checkpoints and a clean stop."""
 
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from os import PathLike
-from pathlib import Path
 
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxnet.core.sharding import explicitly_sharded
 from jaxnet.core.trees import is_traced
 from jaxnet.core.validate import require_count
 from jaxnet.objective import Batch
-from jaxnet.train.checkpoint import Checkpoint
-from jaxnet.train.descent import Descent
-from jaxnet.train.devices import in_a_row
-from jaxnet.train.evaluate import evaluation_mode
+from jaxnet.train.checkpoints.disk import local_path
+from jaxnet.train.checkpoints.folder import Checkpoint
+from jaxnet.train.checkpoints.identity import Identity
+from jaxnet.train.data.opening import open_data, require_rereadable
+from jaxnet.train.data.source import Source
+from jaxnet.train.data.stream import Stream
+from jaxnet.train.descent import Descent, require_run
+from jaxnet.train.devices.mesh import in_a_row
+from jaxnet.train.devices.processes import Processes
+from jaxnet.train.divergence import diagnosed
+from jaxnet.train.errors import Interrupted
 from jaxnet.train.interrupt import deferred_interrupt
-from jaxnet.train.objectives import check_data, explain_non_finite
+from jaxnet.train.metrics import Metric
+from jaxnet.train.models import as_model
+from jaxnet.train.optimizers import require_fit_for_mini_batches
+from jaxnet.train.programs.cache import Compiled, specs
 from jaxnet.train.progress import progress_bar
-from jaxnet.train.run import DivergenceError, History, Interrupted, Run
-from jaxnet.train.stretches import Training
-from jaxnet.train.team import Team
+from jaxnet.train.run import History, Progress, Run
+from jaxnet.train.steps import Plan, take_step
+from jaxnet.train.stopping import EarlyStopping
+from jaxnet.train.trainer import Trainer
+
+Data = Batch | Callable[[int], Iterable[Batch]]
 
 
 def fit(
     descent: Descent,
     run: Run,
-    data: Batch,
+    data: Data,
     *,
     epochs: int,
-    validation: Batch | None = None,
+    validation: Data | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+    stop: EarlyStopping | None = None,
+    on_epoch: Callable[[Run, History], object] | None = None,
     checkpoint: str | PathLike[str] | None = None,
     mesh: Mesh | None = None,
     progress: bool = True,
@@ -38,9 +55,14 @@ def fit(
     Args:
         descent: The objective, the optimiser and the batch size.
         run: Where to start, from `descent.init` or an earlier `fit`. It stays usable.
-        data: A pytree of NumPy or JAX arrays with one row per example, usually `(x, target)`.
+        data: Arrays with one row per example, usually `(x, target)` or `(x, target, weights)`.
+            They may be data frames, tensors, lists or memory-mapped. Or a function
+            `batches(epoch)` that gives an iterable of such batches, each of which is one step.
         epochs: How many passes to make over `data`.
         validation: More data, evaluated after each epoch.
+        metrics: Functions `(y, target) -> one value for each example`, by name, for the history.
+        stop: When to stop early. The run that is returned is then the best epoch's.
+        on_epoch: Called with the run and the history after each epoch.
         checkpoint: A folder to save in. The same call, made again, carries on from there.
         mesh: Devices to split each batch over. Every process passes the same arguments.
         progress: Whether to show a bar on a terminal or in a notebook.
@@ -54,63 +76,119 @@ def fit(
         CheckpointError: The folder is in use, damaged, further on, or of a different run.
         SaveError: The checkpoint could not be written.
     """
-    _check_arguments(descent, run, data, epochs, validation)
+    _check_arguments(descent, run, data, validation, epochs, stop, on_epoch)
+    folder = None if checkpoint is None else local_path("checkpoint", checkpoint)
+    if mesh is None and (sharded := explicitly_sharded((data, validation))):
+        mesh = sharded[0].sharding.mesh
     mesh = None if mesh is None else in_a_row(mesh)
-    team = Team(mesh)
-    team.require_same(run=run, data=data, validation=validation, epochs=epochs)
+    processes = Processes(mesh)
+    plan = Plan(as_model(descent.objective, metrics), descent.optimizer, descent.batch_size)
 
-    def explain(name: str, examples: Batch) -> None:
-        explain_non_finite(name, descent.objective, run.params, examples, evaluation_mode(run))
+    def opened(name: str, data: Data, train: bool) -> Source:
+        return open_data(
+            name, data, plan.model, run.params, run.mode(train), int(run.epoch), processes
+        )
+
+    source = opened("data", data, train=True)
+    held = None if validation is None else opened("validation", validation, train=False)
+    processes.require_same(
+        run=run, data=source.arrays, validation=held and held.arrays, epochs=epochs
+    )
+    if isinstance(source, Stream):
+        require_fit_for_mini_batches(plan.optimizer, run.opt_state, run.params)
+    blank = _blank_history(plan, run, source, held, traced=stop is not None)
+    if stop:
+        stop.require_column(blank.columns)
+
+    def train_again(run: Run, epochs: int) -> Progress:
+        trainer = Trainer(plan, Progress(run, blank), source, held, mesh)
+        while trainer.finished < epochs and not trainer.diverged:
+            trainer.advance(1)
+        return trainer.progress()
+
+    with ExitStack() as stack:
+        file, begun = None, Progress(run, blank)
+        if folder:
+            streams = [s for s in (source, held) if isinstance(s, Stream)]
+            identity = Identity(plan, run, source, held, stop)
+            file = Checkpoint(folder, processes, run, identity, streams)
+            begun = file.resume(epochs, stack, train_again) or begun
+        trainer = Trainer(plan, begun, source, held, mesh, stop)
+        report = stack.enter_context(progress_bar(epochs, progress and processes.leads))
+        if not _drive(trainer, epochs, on_epoch, report, file, processes):
+            now = trainer.progress()
+            error = Interrupted(now.run, now.history)
+            if file:
+                error.add_note(
+                    f"It is saved in {checkpoint}: make the same call again to carry on."
+                )
+            raise error
+    now = trainer.progress()
+    if trainer.diverged:
+        raise diagnosed(plan, run, now, source)
+    return now.result, now.history
+
+
+def _drive(
+    trainer: Trainer,
+    epochs: int,
+    on_epoch: Callable[[Run, History], object] | None,
+    report: Callable[[int, Mapping[str, float]], None],
+    file: Checkpoint | None,
+    processes: Processes,
+) -> bool:
+    """Advance stretch by stretch, and save. Returns False if Ctrl-C was pressed."""
 
     def save(always: bool) -> None:
         if file and (always or file.is_due()):
-            file.save(*training.result())
+            file.save(trainer.progress())
 
-    def interrupted() -> Interrupted:
-        error = Interrupted(*training.result())
-        if file:
-            error.add_note(f"It is saved in {checkpoint}: make the same call again to carry on.")
-        return error
-
-    with ExitStack() as stack:
-        file, begun = None, (run, History(np.zeros(0), None if validation is None else np.zeros(0)))
-        if checkpoint is not None:
-            file = Checkpoint(Path(checkpoint).expanduser(), team, descent, run, data, validation)
-            begun = file.resume(epochs, stack) or begun
-        training = Training(descent, *begun, (data, validation), mesh)
-        report = stack.enter_context(progress_bar(epochs, progress and team.leads))
-        pressed = stack.enter_context(deferred_interrupt())
+    with deferred_interrupt() as pressed:
         try:
             while True:
-                report(training.finished, training.latest)
-                stretch = team.least(0 if pressed.is_set() else training.stretch)
-                if not stretch or training.finished == epochs or training.diverged:
+                report(trainer.finished, trainer.latest)
+                stretch = processes.least(0 if pressed.is_set() else trainer.stretch)
+                if not stretch or trainer.finished == epochs or trainer.has_stopped:
                     break
-                team.by_leader(lambda: save(always=False))
-                training.advance(min(stretch, epochs - training.finished))
-                if training.diverged:
-                    explain("data", data)
-                if not np.isfinite(training.latest).all():
-                    explain("validation", validation)
-            team.by_leader(lambda: save(always=True))
+                processes.by_leader(lambda: save(always=False))
+                trainer.advance(1 if on_epoch else min(stretch, epochs - trainer.finished))
+                if on_epoch and not trainer.diverged:
+                    now = trainer.progress()
+                    on_epoch(now.run, now.history)
         except KeyboardInterrupt:  # a second Ctrl-C, which waits for no other process
             save(always=True)
-            raise interrupted() from None
-        if not stretch or pressed.is_set():
-            raise interrupted()
-    if training.diverged:
-        raise DivergenceError(*training.result())
-    return training.result()
+            return False
+        except Exception:  # such as a loader's or a logger's, which should cost no finished epoch
+            save(always=True)
+            raise
+        processes.by_leader(lambda: save(always=True))
+        return bool(stretch) and not pressed.is_set()
+
+
+def _blank_history(
+    plan: Plan, run: Run, data: Source, held: Source | None, traced: bool
+) -> History:
+    """A history of no epochs. An outside model's own metrics are in it only if it is `traced`."""
+    names = ["loss", *(name for name, _ in plan.model.metrics)]
+    if traced:
+        batch = specs(data.like, data.batch_sizes(plan, run)[0])
+        names = list(Compiled(take_step, plan).shapes(run, batch)[1].sums)
+    names += [f"validation_{name}" for name in names if held]
+    return History.of({name: np.zeros(0) for name in names})
 
 
 def _check_arguments(
-    descent: Descent, run: Run, data: Batch, epochs: int, validation: Batch | None
+    descent: Descent, run: Run, data: Data, validation: Data, epochs: int, stop: object, on_epoch: object
 ) -> None:
     if not isinstance(descent, Descent):
         raise TypeError(f"descent is of type {type(descent).__name__}, expected a Descent")
+    require_rereadable("data", data)
+    require_rereadable("validation", validation)
     if is_traced((run, data, validation)):
         raise TypeError("fit cannot run under jit or vmap; scan over descent.epoch there")
+    require_run(run)
     require_count("epochs", epochs, least=0)
-    descent.check("data", run, data)
-    if validation is not None:
-        check_data("validation", descent.objective, run.params, validation, evaluation_mode(run))
+    if not isinstance(stop, EarlyStopping | None):
+        raise TypeError(f"stop is {stop!r}, expected jaxnet.EarlyStopping(patience)")
+    if on_epoch is not None and not callable(on_epoch):
+        raise TypeError(f"on_epoch is {on_epoch!r}, expected a function of (run, history)")

@@ -1,25 +1,28 @@
 """A progress bar for terminals and notebooks, which stays out of logs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column
+
+from jaxnet.core.validate import printable
 
 
 @contextmanager
-def progress_bar(epochs: int, shown: bool) -> Iterator[Callable[[int, Iterable[float]], None]]:
-    """Yields a function to call with the number of finished epochs and the latest losses."""
+def progress_bar(epochs: int, shown: bool) -> Iterator[Callable[[int, Mapping[str, float]], None]]:
+    """Yields a function to call with the number of finished epochs and the latest values."""
     console = Console(stderr=True)
     if not (shown and (console.is_jupyter or console.file.isatty())):
-        yield lambda finished, losses: None
+        yield lambda finished, latest: None
         return
     bar = Progress(
         "epoch",
         MofNCompleteColumn(),
-        BarColumn(),
+        BarColumn(bar_width=20),
         TimeRemainingColumn(elapsed_when_finished=True),
-        "{task.description}",
+        TextColumn("{task.description}", markup=False, table_column=Column()),
         console=console,
         redirect_stdout=False,  # it may be going to a file
     )
@@ -30,8 +33,9 @@ def progress_bar(epochs: int, shown: bool) -> Iterator[Callable[[int, Iterable[f
 
         cell = display(bar.make_tasks_table(bar.tasks), display_id=True)
 
-    def report(finished: int, losses: Iterable[float]) -> None:
-        remark = ", validation ".join(f"loss {loss:.4g}" for loss in losses)
+    def report(finished: int, latest: Mapping[str, float]) -> None:
+        words = {printable(n).replace("validation_", "validation "): a for n, a in latest.items()}
+        remark = ", ".join(f"{name} {value:.4g}" for name, value in words.items())
         bar.update(task, completed=finished, description=remark)
         if cell:
             cell.update(bar.make_tasks_table(bar.tasks))

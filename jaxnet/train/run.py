@@ -1,13 +1,17 @@
 """Where training stands, and how it got there."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxnet.core.layer import Params
+from jaxnet.core.layer import Mode, Params
 from jaxnet.core.trees import Tree
+from jaxnet.train.optimizers import evaluation_params
+from jaxnet.train.plot import plot_curves
 
 
 @jax.tree_util.register_dataclass
@@ -31,6 +35,19 @@ class Run:
     epoch: Array
     step: Array
 
+    @property
+    def eval_params(self) -> Params:
+        """The parameters that `predict`, `evaluate` and validation use.
+
+        They are `params`, unless the optimiser trains at one point and means another to be used,
+        as schedule-free optimisers, `lookahead` and `sam` do.
+        """
+        return evaluation_params(self.opt_state, self.params)
+
+    def mode(self, train: bool = False) -> Mode:
+        """The `Mode` with this run's key and state."""
+        return Mode(self.key, self.state, train)
+
 
 @dataclass(frozen=True)
 class History:
@@ -39,63 +56,45 @@ class History:
     Attributes:
         loss: The mean over the examples of the objective at the step that used them.
         validation_loss: The objective on the validation data after the epoch, or None.
+        metrics: The same for each metric, under names like `accuracy` and `validation_accuracy`.
     """
 
     loss: np.ndarray
     validation_loss: np.ndarray | None = None
+    metrics: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @staticmethod
+    def of(columns: Mapping[str, np.ndarray]) -> "History":
+        """The history that has these `columns`."""
+        metrics = dict(columns)
+        return History(metrics.pop("loss"), metrics.pop("validation_loss", None), metrics)
+
+    @property
+    def columns(self) -> dict[str, np.ndarray]:
+        """The losses and the metrics by name, ready for `pandas.DataFrame`."""
+        losses = {"loss": self.loss, "validation_loss": self.validation_loss}
+        return {name: a for name, a in losses.items() if a is not None} | self.metrics
+
+    def plot(self) -> Any:
+        """A matplotlib figure, with a panel for the loss and one for each metric."""
+        return plot_curves(self.columns)
 
 
-class DivergenceError(FloatingPointError):
-    """The loss or the parameters stopped being finite.
-
-    Attributes:
-        epoch: The epoch in which it happened, counted from 1.
-        run: The run after the last finite epoch.
-        history: The history up to there.
-    """
-
-    def __init__(self, run: Run, history: History) -> None:
-        super().__init__(run, history)
-        self.run, self.history, self.epoch = run, history, int(run.epoch) + 1
-
-    def __str__(self) -> str:
-        return (
-            f"training diverged in epoch {self.epoch}: the loss or the parameters are no longer "
-            "finite. Lower the learning rate or scale the inputs. This error's .run and .history "
-            "hold the last finite epoch."
-        )
-
-
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C stopped `fit`.
+@dataclass(frozen=True)
+class Progress:
+    """How far a call of `fit` has come.
 
     Attributes:
-        run: The run after the last finished epoch.
+        run: The run after the latest epoch.
         history: The history up to there.
-    """
-
-    def __init__(self, run: Run, history: History) -> None:
-        super().__init__(run, history)
-        self.run, self.history = run, history
-
-    def __str__(self) -> str:
-        return (
-            f"training stopped after epoch {int(self.run.epoch)}, which this exception's .run and "
-            ".history hold. At a prompt or in a notebook, that is sys.last_value.run."
-        )
-
-
-class SaveError(OSError):
-    """`fit` could not write its checkpoint. The previous one is whole.
-
-    Attributes:
-        run: The run that could not be saved.
-        history: The history up to there.
+        best: Under early stopping, the run after the best epoch.
     """
 
     run: Run
     history: History
+    best: Run | None = None
 
-
-class CheckpointError(ValueError):
-    """A file is damaged, foreign or too new, or does not belong to this tree or run."""
+    @property
+    def result(self) -> Run:
+        """The run that `fit` would return now."""
+        return self.best or self.run

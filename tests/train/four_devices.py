@@ -1,6 +1,7 @@
 """Tests that need four devices. test_devices.py runs them in a process that has those."""
 
 import re
+from contextlib import nullcontext
 from functools import cache
 
 import jax
@@ -9,7 +10,9 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxnet as jn
-from jaxnet.train import stretches
+from jaxnet.train import trainer
+from jaxnet.train.data import source
+from jaxnet.train.programs import cache as programs
 from tests.train.problems import (
     IMAGES,
     LABELS,
@@ -21,6 +24,7 @@ from tests.train.problems import (
     cnn,
     compilations,
     line_run,
+    whole_batches,
 )
 
 DATA = IMAGES, LABELS
@@ -56,18 +60,16 @@ def test_a_full_batch_on_three_of_the_devices():
     assert_close(three, one)
 
 
-def test_each_device_gets_a_share_of_the_batch(monkeypatch):
-    programs, compiled = [], stretches.take_stretch
+def latest_program(function):
+    return programs._recent[function][-1].run
 
-    def spy(*args):
-        programs.append(compiled.lower(*args).compile().as_text())
-        return compiled(*args)
 
-    monkeypatch.setattr(stretches, "take_stretch", spy)
+def test_each_device_gets_a_share_of_the_batch():
     train(ROW, epochs=1)
-    rows = {int(n) for n in re.findall(r"f32\[(\d+),4,4,2\]", programs[0])}  # Conv's output
+    text = latest_program(trainer.take_stretch).as_text()
+    rows = {int(n) for n in re.findall(r"f32\[(\d+),4,4,2\]", text)}  # Conv's output
     assert rows == {3, 1, 6}  # a quarter of 11, of 1 and of the 23 for validation, rounded up
-    assert "all-reduce" in programs[0]
+    assert "all-reduce" in text
 
 
 def test_the_run_that_comes_back_is_an_ordinary_one(tmp_path):
@@ -108,6 +110,51 @@ def test_a_step_splits_a_batch_that_is_already_sharded():
     with jax.set_mesh(mesh):
         got = descent.step(run, jax.device_put(data, PartitionSpec("batch")))
     assert_close(got, descent.step(run, data))
+
+
+@pytest.mark.parametrize("in_context", [False, True])
+@pytest.mark.parametrize("mesh", ["explicit", "two axes"])
+def test_explicitly_sharded_data_needs_no_other_argument(mesh, in_context, tmp_path):
+    (descent, run), data, mesh = cnn(), (IMAGES[:20], LABELS[:20]), MESHES[mesh]
+    objective, mode = descent.objective, run.mode(train=True)
+
+    def results(data, folder):
+        return (
+            descent.step(run, data),
+            jax.jit(descent.epoch)(run, data),
+            jn.fit(descent, run, data, epochs=2, validation=data, checkpoint=tmp_path / folder),
+            objective.value_and_grad(run.params, data, mode),
+            jn.evaluate(objective, run, data, batch_size=8),
+            jn.predict(objective.net, run, data[0], batch_size=8),
+        )
+
+    expected = results(data, "whole")
+    sharded = jax.device_put(data, NamedSharding(mesh, PartitionSpec(mesh.axis_names[0])))
+    with jax.set_mesh(mesh) if in_context else nullcontext():
+        assert_close(results(sharded, "sharded"), expected)
+
+
+def test_a_stream_with_every_option_gives_the_result_of_one_device(tmp_path):
+    def train(mesh, epochs, folder=None):
+        options = {"metrics": {"accuracy": jn.accuracy}, "stop": jn.EarlyStopping(9)}
+        data = {"data": whole_batches, "validation": whole_batches, "checkpoint": folder}
+        return jn.fit(*cnn(), epochs=epochs, mesh=mesh, **data, **options)
+
+    train(ROW, 1, tmp_path)
+    assert_identical(train(ROW, 3, tmp_path), train(ROW, 3))
+    assert_close(train(ROW, 3), train(None, 3))
+
+
+def test_no_device_holds_all_of_a_mapped_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "PIECE_BYTES", 64)
+    np.save(tmp_path / "x.npy", np.tile(X, (4, 1)))
+    data = np.load(tmp_path / "x.npy", mmap_mode="r"), np.tile(Y, (4, 1))
+    descent = jn.Descent(LINE_DESCENT.objective, LINE_DESCENT.optimizer, batch_size=4)
+    got = jn.fit(descent, line_run(), data, epochs=2, validation=data, mesh=ROW)
+    x, _ = latest_program(trainer.take_piece).input_shardings[0][1]
+    assert x.shard_shape((1, 4, 3)) == (1, 1, 3)
+    data = jax.tree.map(np.array, data)
+    assert_close(got, jn.fit(descent, line_run(), data, epochs=2, validation=data))
 
 
 def test_errors_are_the_same_as_on_one_device():

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 import jaxnet as jn
+from jaxnet.train import trainer
 
 ROOT = Path(__file__).parents[2]
 
@@ -62,6 +63,12 @@ def cnn(batch_size=10):
     return descent, descent.init(random_params(net, IMAGES), KEY)
 
 
+def whole_batches(epoch):
+    """A stream for `cnn`: two batches of 8 and one of 6."""
+    order = np.random.RandomState(epoch).permutation(len(IMAGES))[:22]
+    return [(IMAGES[rows], LABELS[rows]) for rows in np.split(order, [8, 16])]
+
+
 _MOMENTUM = optax.sgd(optax.exponential_decay(0.05, 1000, 0.9), momentum=0.9)
 
 
@@ -70,7 +77,7 @@ def plain(tree):
 
     def convert(leaf):
         if isinstance(leaf, jn.History):
-            return vars(leaf)
+            return leaf.columns
         typed = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(
             leaf.dtype, jax.dtypes.prng_key
         )
@@ -85,6 +92,17 @@ def assert_identical(got, expected):
 
 def assert_close(got, expected, tolerance=1e-5):
     chex.assert_trees_all_close(plain(got), plain(expected), rtol=tolerance, atol=tolerance)
+
+
+def before_each_stretch(monkeypatch, hook):
+    """Call `hook(finished, epochs)` whenever `fit` is about to train `epochs` more epochs."""
+    advance = trainer.Trainer.advance
+
+    def watched(self, epochs):
+        hook(self.finished, epochs)
+        advance(self, epochs)
+
+    monkeypatch.setattr(trainer.Trainer, "advance", watched)
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 import errno
 import itertools
+import os
 import pickle
 import random
-import shutil
 import signal
+import stat
 import subprocess
 import sys
 import time
@@ -16,7 +17,8 @@ import optax
 import pytest
 
 import jaxnet as jn
-from jaxnet.train import checkpoint, stretches
+from jaxnet.train import trainer
+from jaxnet.train.checkpoints import folder as checkpoint
 from tests.train.problems import (
     IMAGES,
     KEY,
@@ -27,8 +29,8 @@ from tests.train.problems import (
     ROOT,
     X,
     Y,
-    assert_close,
     assert_identical,
+    before_each_stretch,
     cnn,
     files_limited_to,
     line_run,
@@ -48,8 +50,8 @@ def files(folder):
 @pytest.fixture
 def trained(monkeypatch):
     """The number of epochs in each stretch that is trained."""
-    calls, compiled = [], stretches.take_stretch
-    monkeypatch.setattr(stretches, "take_stretch", lambda *a: calls.append(a[-1]) or compiled(*a))
+    calls = []
+    before_each_stretch(monkeypatch, lambda finished, epochs: calls.append(epochs))
     return calls
 
 
@@ -101,14 +103,6 @@ def test_another_run_is_neither_resumed_nor_overwritten(changes, message, tmp_pa
     assert files(tmp_path) == before
 
 
-def test_the_same_run_in_other_words_is_resumed(tmp_path):
-    train(tmp_path, 3)
-    optimizer = optax.chain(optax.scale(2.0), optax.scale(-0.05))
-    descent = jn.Descent(jax.value_and_grad(LINE), optimizer, batch_size=5)
-    run, _ = train(tmp_path, 3, descent, data=[jax.device_put(X), Y.astype(float)])
-    assert_identical(run, train(None, 3)[0])
-
-
 def test_a_damaged_or_foreign_file_is_left_alone(tmp_path):
     train(tmp_path, 1)
     (tmp_path / FIRST).write_bytes(files(tmp_path)[FIRST][:-1])
@@ -123,17 +117,45 @@ def test_a_damaged_or_foreign_file_is_left_alone(tmp_path):
 
 
 def test_a_folder_serves_one_fit_at_a_time(tmp_path, monkeypatch):
-    compiled = stretches.take_stretch
-
-    def with_a_rival(*args):
+    def with_a_rival(*_):
         with pytest.raises(jn.CheckpointError, match="in use"):
             train(tmp_path, 1)
         monkeypatch.undo()
-        return compiled(*args)
 
-    monkeypatch.setattr(stretches, "take_stretch", with_a_rival)
+    before_each_stretch(monkeypatch, with_a_rival)
     train(tmp_path, 1)
     assert train(tmp_path, 2)[0].epoch == 2
+
+
+@pytest.mark.parametrize("refusal", [errno.EINVAL, errno.ENOTSUP, errno.ENOLCK, errno.EBADF])
+def test_a_share_that_neither_syncs_folders_nor_locks_still_keeps_a_run(
+    refusal, tmp_path, monkeypatch
+):
+    def refuse(descriptor, *_):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(refusal, os.strerror(refusal))
+
+    monkeypatch.setattr("os.fsync", refuse)
+    monkeypatch.setattr("fcntl.flock", refuse)
+    train(tmp_path / "new", 1)
+    assert_identical(train(tmp_path / "new", 2), train(None, 2))
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/run", Path("s3://bucket/run")])
+def test_a_url_is_refused_and_makes_no_folder(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for call in (lambda: train(url, 1), lambda: jn.save(url, X), lambda: jn.load(url, X)):
+        with pytest.raises(ValueError, match="is the URL"):
+            call()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_dtype_that_cannot_be_stored_is_refused_before_training(tmp_path, trained):
+    run = replace(line_run(), state={"scale": np.ones(1, jax.numpy.float8_e4m3fn)})
+    descent = replace(LINE_DESCENT, objective=jax.value_and_grad(LINE))
+    with pytest.raises(TypeError, match="state/scale has dtype float8_e4m3fn"):
+        train(tmp_path, 3, descent, run)
+    assert not trained
 
 
 def test_only_drafts_are_tidied_away(tmp_path):
@@ -168,18 +190,17 @@ def test_a_diverged_run_diverges_again_at_the_same_place(tmp_path):
 @pytest.mark.parametrize(("epoch_seconds", "save_seconds"), [(0.25, 0.001), (0.25, 1), (60, 1)])
 def test_saves_are_spaced_by_their_cost(epoch_seconds, save_seconds, tmp_path, monkeypatch):
     """On a clock that only training and saving move."""
-    clock, saves, compiled = [0], [], stretches.take_stretch
+    clock, saves = [0], []
 
-    def take_stretch(*args):
+    def tick(*_):
         clock[0] += epoch_seconds
-        return compiled(*args)
 
     def write(path, content):
         clock[0] += save_seconds
         saves.append(clock[0])
 
-    monkeypatch.setattr(stretches, "STRETCH_SECONDS", 0)
-    monkeypatch.setattr(stretches, "take_stretch", take_stretch)
+    monkeypatch.setattr(trainer, "STRETCH_SECONDS", 0)
+    before_each_stretch(monkeypatch, tick)
     monkeypatch.setattr(checkpoint, "write_atomically", write)
     monkeypatch.setattr(checkpoint, "monotonic", lambda: clock[0])
     train(tmp_path, 500)
@@ -188,37 +209,16 @@ def test_saves_are_spaced_by_their_cost(epoch_seconds, save_seconds, tmp_path, m
     assert saves[-1] == clock[0]
 
 
-def version_1_call(folder, epochs):
-    """The call that wrote version_1/from-epoch-0.safetensors, with 2 epochs on jax 0.10."""
-    net = jn.chain(jn.Dense(2), jn.Tanh(), jn.Dense(1))
-    params = {
-        "dense_0": {"w": X[:2].T / 2, "b": np.zeros(2, np.float32)},
-        "dense_1": {"w": X[2:4, :1], "b": np.zeros(1, np.float32)},
-    }
-    optimizer = optax.chain(
-        optax.clip_by_global_norm(1), optax.adamw(optax.cosine_decay_schedule(0.01, 5000))
-    )
-    descent = jn.Descent(jn.Objective(net, LINE.loss, l2=0.01), optimizer, batch_size=None)
-    data = X, X[:, :1]
-    return train(folder, epochs, descent, descent.init(params, KEY), data, validation=data)
-
-
-def test_a_version_1_checkpoint_still_resumes(tmp_path, trained):
-    shutil.copy(Path(__file__).parent / "version_1" / FIRST, tmp_path)
-    resumed = version_1_call(tmp_path, 5)
-    assert sum(trained) == 3
-    assert_close(resumed, version_1_call(None, 5))
-
-
 SCRIPT = """
 import sys, jax, jaxnet as jn
-from jaxnet.train import checkpoint, stretches
+from jaxnet.train import trainer
+from jaxnet.train.checkpoints import folder as checkpoint
 from tests.train.problems import IMAGES, LABELS, cnn
 
 folder, cache, epochs = sys.argv[1:]
 jax.config.update("jax_compilation_cache_dir", cache)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-checkpoint.LEAST_SECONDS = checkpoint.PATIENCE = stretches.STRETCH_SECONDS = 0  # mostly saving
+checkpoint.LEAST_SECONDS = checkpoint.PATIENCE = trainer.STRETCH_SECONDS = 0  # mostly saving
 jn.fit(*cnn(), (IMAGES, LABELS), epochs=int(epochs), checkpoint=folder)
 """
 

@@ -9,7 +9,7 @@ import pytest
 from flax import linen
 
 import jaxnet as jn
-from jaxnet.train import stretches
+from jaxnet.train import trainer
 from tests.train.problems import (
     ADAM,
     KEY,
@@ -22,6 +22,7 @@ from tests.train.problems import (
     Y,
     assert_close,
     assert_identical,
+    before_each_stretch,
     compilations,
     line_run,
     line_step,
@@ -56,9 +57,9 @@ def test_no_epochs_change_nothing():
     assert_identical(jn.fit(DESCENT, start(), DATA, epochs=0), (start(), jn.History(np.zeros(0))))
 
 
-def test_a_second_call_or_an_equal_network_compiles_nothing():
+def test_a_second_call_or_an_equal_network_and_optimiser_compiles_nothing():
     run, _ = jn.fit(DESCENT, start(), DATA, epochs=1)
-    twin = jn.Descent(mlp(), ADAM, batch_size=5)
+    twin = jn.Descent(mlp(), optax.adam(0.01), batch_size=5)
     on_device = jax.device_put(DATA)
     with compilations() as compiled:
         jn.fit(DESCENT, run, DATA, epochs=7)
@@ -69,9 +70,9 @@ def test_a_second_call_or_an_equal_network_compiles_nothing():
 
 
 def test_python_runs_neither_per_step_nor_per_epoch(monkeypatch):
-    calls, compiled = [], stretches.take_stretch
-    monkeypatch.setattr(stretches, "take_stretch", lambda *a: calls.append(a) or compiled(*a))
-    monkeypatch.setattr(stretches, "STRETCH_SECONDS", 1e9)
+    calls = []
+    before_each_stretch(monkeypatch, lambda *stretch: calls.append(stretch))
+    monkeypatch.setattr(trainer, "STRETCH_SECONDS", 1e9)
     _, history = jn.fit(LINE_DESCENT, line_run(), (X, Y), epochs=2000)
     assert (len(calls), len(history.loss)) == (3, 2000)
 
@@ -188,7 +189,7 @@ BAD_DATA = [
     ((spoilt(X, np.inf), LABELS), r"\[0\] holds inf at index \(17, 0\)"),
     ((X.astype(np.uint8), LABELS), "dense_0.*uint8"),
     ((X[:, :2], LABELS), "dense_0.*shape"),
-    ((X.tolist(), LABELS), "np.asarray"),
+    (([[1.0], [2.0, 3.0]], LABELS), "cannot be read as one array"),
     (X, "pair"),
 ]
 
@@ -257,3 +258,29 @@ def test_a_softmax_of_one_output_is_refused():
 def test_parameters_left_over_from_a_swap_are_refused():
     with pytest.raises(jn.LayerError, match=r"dense_0 \(Tanh\).*no parameters"):
         jn.predict(jn.chain(jn.Dense(1)).replace(dense_0=jn.Tanh()), {"dense_0": LINE_PARAMS}, X)
+
+
+def test_half_precision_data_learns_as_float32_does():
+    def final_loss(x):
+        descent = jn.Descent(LINE, optax.adam(1e-4), batch_size=None)
+        run = descent.init(LINE.net.init(KEY, x), KEY)
+        return jn.fit(descent, run, (x, Y), epochs=5000)[1].loss[[0, -1]]
+
+    full, half = final_loss(X), final_loss(X.astype(jnp.bfloat16))
+    assert full[1] < 0.7 * full[0]
+    np.testing.assert_allclose(half, full, rtol=0.02)
+
+
+@pytest.mark.ci
+def test_nothing_relies_on_rank_promotion(tmp_path):
+    data, options = (X, LABELS, Y[:, 0] ** 2), {"metrics": {"accuracy": jn.accuracy}, "epochs": 2}
+    expected = jn.fit(DESCENT, start(), data, validation=data, **options)
+    with jax.numpy_rank_promotion("raise"):
+        got = jn.fit(DESCENT, start(), data, validation=data, checkpoint=tmp_path, **options)
+        assert jn.minimize(LINE, LINE_PARAMS, (X, Y), max_iter=50).converged
+    assert_close(got, expected)
+
+
+def test_an_input_without_a_feature_axis_is_told_to_add_one():
+    with pytest.raises(ValueError, match="axis"):
+        jn.fit(LINE_DESCENT, line_run(), (X[:, 0], Y), epochs=1)

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import jaxnet as jn
-from jaxnet.train import stretches
-from tests.train.problems import LINE_DESCENT, X, Y, assert_identical, line_run
+from jaxnet.train import trainer
+from tests.train.problems import LINE_DESCENT, X, Y, assert_identical, before_each_stretch, line_run
 
 
 def train(epochs, **options):
@@ -23,15 +23,12 @@ def usual_handler():
 
 
 def press_in_third_epoch(times, monkeypatch):
-    compiled = stretches.take_stretch
-
-    def take_stretch(descent, run, *rest):
-        for _ in range(times * (int(run.epoch) == 2)):
+    def press(finished, epochs):
+        for _ in range(times * (finished == 2)):
             signal.raise_signal(signal.SIGINT)
-        return compiled(descent, run, *rest)
 
-    monkeypatch.setattr(stretches, "STRETCH_SECONDS", 0)
-    monkeypatch.setattr(stretches, "take_stretch", take_stretch)
+    monkeypatch.setattr(trainer, "STRETCH_SECONDS", 0)
+    before_each_stretch(monkeypatch, press)
 
 
 @pytest.mark.parametrize(("presses", "kept"), [(1, 3), (2, 2)])
@@ -57,14 +54,7 @@ def test_ctrl_c_in_the_last_epoch_still_stops_the_script(monkeypatch):
 
 def test_a_signal_from_outside_stops_an_endless_run(monkeypatch):
     timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
-    compiled = stretches.take_stretch
-
-    def first_stretch(*args):
-        monkeypatch.undo()
-        timer.start()
-        return compiled(*args)
-
-    monkeypatch.setattr(stretches, "take_stretch", first_stretch)
+    before_each_stretch(monkeypatch, lambda *_: (monkeypatch.undo(), timer.start()))
     with pytest.raises(jn.Interrupted) as caught:
         train(10**9)
     assert_identical((caught.value.run, caught.value.history), train(int(caught.value.run.epoch)))

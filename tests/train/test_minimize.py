@@ -9,7 +9,8 @@ import scipy.optimize
 import scipy.special
 
 import jaxnet as jn
-from jaxnet.train.minimize import cost_function, minimize
+from jaxnet.train.lbfgs.minimize import cost_function, minimize
+from tests.train.problems import compilations
 
 # Two exam marks from 30 to 100, unscaled: the Hessian's condition number is over a million.
 RNG = np.random.default_rng(0)
@@ -119,14 +120,10 @@ class Opaque(jn.Layer):
     """Adds the state. Autodiff sees a slope of 0, so only the hand rule leads anywhere."""
 
     def forward(self, params, x, mode):
-        TRACES.append(self)
         return jax.lax.stop_gradient(x) + mode.state, None
 
     def backward(self, params, saved, dy):
         return {}, dy
-
-
-TRACES = []
 
 
 def test_uses_the_hand_rules_and_the_mode_and_compiles_once():
@@ -143,9 +140,9 @@ def test_uses_the_hand_rules_and_the_mode_and_compiles_once():
         assert fun(np.array([2.0 - shift, 3.0]))[0] == pytest.approx(1)
 
     solve(0.5, 50)
-    traced = len(TRACES)
-    solve(-2.0, 70)
-    assert len(TRACES) == traced
+    with compilations() as compiled:
+        solve(-2.0, 70)
+    assert not compiled
 
 
 def test_a_stateful_objective_with_mixed_dtypes_no_data_and_a_loose_tol(x64):
@@ -212,3 +209,19 @@ def test_a_first_step_that_the_value_could_not_show_is_lengthened():
     x, start = np.linspace(-1, 1, 9)[:, None], {"w": jnp.zeros((1, 1)), "b": jnp.zeros(1)}
     found = minimize(objective, start, (x, 1e9 * (1 + x)), max_iter=100)
     np.testing.assert_allclose([found.params["w"][0], found.params["b"]], 1e9, rtol=1e-5)
+
+
+def test_matmuls_are_exact_unless_the_user_chose_otherwise():
+    def coarse_by_default(theta, batch):
+        """Least squares as on an accelerator, whose default rounds the operands to bfloat16."""
+        x, y = batch
+        if jax.config.jax_default_matmul_precision != "highest":
+            theta = jax.lax.reduce_precision(theta, 8, 7)
+        return jnp.mean((x @ theta - y) ** 2), 2 * (x @ theta - y) @ x / len(x)
+
+    x, best = np.random.default_rng(2).normal(size=(30, 2)), np.array([np.pi, -np.e])
+    found = minimize(coarse_by_default, np.zeros(2), (x, x @ best), max_iter=50)
+    np.testing.assert_allclose(found.params, best, rtol=1e-5)
+    with jax.default_matmul_precision("bfloat16"):
+        fun, _, _ = cost_function(coarse_by_default, np.zeros(2), (x, x @ best))
+        assert fun(best)[0] > 1e-7

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxnet.train.shuffle import shuffled
+from jaxnet.train.data.shuffle import shuffled
 
 
 def orders(count, draws):

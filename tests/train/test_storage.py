@@ -132,8 +132,8 @@ def test_every_truncation_and_every_changed_byte_is_caught(path):
 
 
 def test_foreign_and_newer_files_are_called_so(path):
-    rewrite(path, version="2")
-    with pytest.raises(jn.CheckpointError, match=r"version 2.*newer jaxnet"):
+    rewrite(path, version="3")
+    with pytest.raises(jn.CheckpointError, match=r"version 3.*newer jaxnet"):
         jn.load(path, TREE)
     safetensors.numpy.save_file({"w": TREE["w"]}, path)
     with pytest.raises(jn.CheckpointError, match="jaxnet did not write"):
@@ -178,6 +178,20 @@ def test_the_bytes_reach_the_disk_before_the_name_and_the_name_after(path, monke
     monkeypatch.setattr(os, "fsync", note)
     jn.save(path, X)
     assert flushes == [(path.stat().st_size, True), ("folder", False)]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_file_keeps_its_permissions(mode, path):
+    path.chmod(mode)
+    jn.save(path, X)
+    assert stat.S_IMODE(path.stat().st_mode) == mode
+
+
+def test_escape_codes_in_a_files_names_stay_text(path):
+    jn.save(path, {"\x1b[2J\x9b": X})
+    with pytest.raises(jn.CheckpointError) as caught:
+        jn.load(path, TREE)
+    assert str(caught.value).endswith(r"it holds \x1b[2J\x9b")
 
 
 def test_a_tilde_is_the_home_folder_and_a_folder_names_its_files(tmp_path, monkeypatch):

@@ -5,16 +5,21 @@ Every later release must read what this module writes.
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxnet.train.run import CheckpointError
+from jaxnet.core.validate import printable
+from jaxnet.train.data.mapped import windows
+from jaxnet.train.errors import CheckpointError
 
-VERSION = 1
+VERSIONS = (1, 2)
+"""They differ only in the notes that `fit` adds, so a file without notes is written as 1."""
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),
@@ -34,22 +39,32 @@ class Contents:
     Attributes:
         arrays: The arrays, by name.
         keys: For each array that holds a typed key's bits, the name of the key's generator.
+        version: The version of the format.
     """
 
     arrays: dict[str, np.ndarray]
     keys: dict[str, str] = field(default_factory=dict)
+    version: int = VERSIONS[0]
+
+
+def require_storable(contents: Contents) -> None:
+    """Refuse a dtype that a file cannot hold."""
+    for name, array in contents.arrays.items():
+        if array.dtype.newbyteorder("=") not in DTYPES.values():
+            known = ", ".join(dtype.name for dtype in DTYPES.values())
+            raise TypeError(
+                f"{printable(name)} has dtype {array.dtype}, which cannot be stored; "
+                f"expected one of {known}"
+            )
 
 
 def encode(contents: Contents) -> bytes:
     """The bytes of a file."""
-    for name, array in contents.arrays.items():
-        if array.dtype.newbyteorder("=") not in DTYPES.values():
-            known = ", ".join(dtype.name for dtype in DTYPES.values())
-            raise TypeError(f"{name} has dtype {array.dtype}, expected one of {known}")
+    require_storable(contents)
     arrays = {name: _dense(array) for name, array in contents.arrays.items()}
     metadata = {
         "format": "jaxnet",
-        "version": str(VERSION),
+        "version": str(contents.version),
         "keys": json.dumps(contents.keys),
         "sha256": digest(arrays).hex(),
     }
@@ -72,17 +87,18 @@ def decode(content: bytes, source: object) -> Contents:
         )
     try:
         version = int(metadata["version"])
-        if version == VERSION:
+        if version in VERSIONS:
             arrays = {
                 name: np.frombuffer(t["data"], DTYPES[t["dtype"]]).reshape(t["shape"])
                 for name, t in tensors
             }
-            contents, checksum = Contents(arrays, json.loads(metadata["keys"])), metadata["sha256"]
-    except (KeyError, ValueError) as error:
+            contents = Contents(arrays, dict(json.loads(metadata["keys"])), version)
+            checksum = metadata["sha256"]
+    except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{source} has a corrupted header: {error!r}") from None
-    if version != VERSION:
+    if version not in VERSIONS:
         raise CheckpointError(
-            f"{source} has format version {version}, expected {VERSION}; "
+            f"{source} has format version {version}, expected at most {VERSIONS[-1]}; "
             "a newer file needs a newer jaxnet"
         )
     if digest(arrays).hex() != checksum:
@@ -90,12 +106,14 @@ def decode(content: bytes, source: object) -> Contents:
     return contents
 
 
-def digest(arrays: dict[str, np.ndarray]) -> bytes:
-    """SHA-256 of the names, dtypes, shapes and values."""
+def digest(arrays: dict[str, np.ndarray], seen_as: Callable[[Any], Any] = np.dtype) -> bytes:
+    """SHA-256 of the names, dtypes, shapes and values, with each dtype `seen_as` another."""
     sha = hashlib.sha256()
     for name, array in sorted(arrays.items()):
-        sha.update(f"{name}\0{array.dtype.name}\0{','.join(map(str, array.shape))}\0".encode())
-        sha.update(_dense(array).reshape(-1).view(np.uint8).data)
+        dtype = seen_as(array.dtype)
+        sha.update(f"{name}\0{dtype.name}\0{','.join(map(str, array.shape))}\0".encode())
+        for window in windows(array):
+            sha.update(_dense(window.astype(dtype, copy=False)).reshape(-1).view(np.uint8).data)
     return sha.digest()
 
 

@@ -1,4 +1,4 @@
-"""One of the two processes of test_team.py. It pickles what each call of `fit` gave."""
+"""One of the two processes of test_processes.py. It pickles what each call of `fit` gave."""
 
 import io
 import pickle
@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import _jax
 
@@ -24,8 +25,8 @@ jax.distributed.initialize(
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import jaxnet as jn  # noqa: E402
-from jaxnet.train import stretches  # noqa: E402
-from tests.train.problems import IMAGES, LABELS, cnn, files_limited_to, plain  # noqa: E402
+from jaxnet.train import trainer  # noqa: E402
+from tests.train.problems import IMAGES, LABELS, cnn, files_limited_to, plain, whole_batches  # noqa: E402
 
 
 class Terminal(io.StringIO):
@@ -44,6 +45,20 @@ def train(epochs, images=IMAGES, folder=home / "checkpoints"):
     return plain(result)
 
 
+def shares(epoch):
+    return [jax.tree.map(lambda a: np.split(a, 2)[me], batch) for batch in whole_batches(epoch)]
+
+
+def read(batches, epochs, folder=None):
+    mesh = jax.make_mesh((4,), ("data",))
+    try:
+        return plain(
+            jn.fit(*cnn(), batches, epochs=epochs, validation=batches, mesh=mesh, checkpoint=folder)
+        )
+    except ValueError as error:
+        return str(error)
+
+
 def stream():
     """One step on a batch of which each process has read only its half."""
     descent, run = cnn()
@@ -53,15 +68,18 @@ def stream():
         return plain(descent.step(run, jax.make_array_from_process_local_data(rows, half)))
 
 
-stretches.STRETCH_SECONDS *= me  # left to themselves, the two would cut stretches differently
+trainer.STRETCH_SECONDS *= me  # left to themselves, the two would cut stretches differently
 results = {"streamed": stream(), "first": train(2)}
 with redirect_stderr(Terminal()) as terminal:
     results["resumed"] = train(6)
 results |= {"shown": terminal.getvalue(), "fewer": train(1), "other data": train(7, IMAGES + me)}
 with files_limited_to(1000):
     results["full disk"] = train(7)
+results["shares"] = [read(shares, epochs, home / "stream") for epochs in (1, 3)][-1]
+results["whole batches"] = read(whole_batches, 3)
+results["uneven"] = read(lambda epoch: whole_batches(epoch)[me:], 1)
 if me == 1:
-    compiled = stretches.take_stretch
-    stretches.take_stretch = lambda *args: signal.raise_signal(signal.SIGINT) or compiled(*args)
+    advance = trainer.Trainer.advance
+    trainer.Trainer.advance = lambda *args: signal.raise_signal(signal.SIGINT) or advance(*args)
 results["ctrl-c"] = train(10**9, folder=None)
 (home / "results.pickle").write_bytes(pickle.dumps(results))

@@ -1,5 +1,6 @@
 """Full-batch minimisation: compiled L-BFGS, and a cost function for SciPy's optimisers."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,18 +13,15 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import keystr
 
+from jaxnet.core.arrays import as_batch
 from jaxnet.core.layer import Mode, Params
 from jaxnet.core.trees import is_traced, widen
 from jaxnet.core.validate import require_count, require_finite, require_number
-from jaxnet.objective import Batch, Objective
-from jaxnet.train.lbfgs import CONVERGED, REASONS, lbfgs
-from jaxnet.train.objectives import (
-    AnyObjective,
-    as_objective,
-    backpropagate,
-    check_data,
-    explain_non_finite,
-)
+from jaxnet.objective import Batch
+from jaxnet.train.data.checks import DataCheck, explain_non_finite
+from jaxnet.train.lbfgs.stopping import CONVERGED, REASONS, lbfgs
+from jaxnet.train.models import AnyObjective, Model, as_model
+from jaxnet.train.programs.cache import Compiled
 
 
 @jax.tree_util.register_dataclass
@@ -88,11 +86,10 @@ def minimize(
     require_count("max_iter", max_iter, least=0)
     if tol is not None:
         require_number("tol", tol, least=0)
-    objective = as_objective(objective)
-    _check(objective, params, batch, mode)
-    found: Minimum = _minimize(objective, params, batch, mode, min(max_iter, 2**31 - 1), tol)
-    if not is_traced(found.value) and not np.isfinite(found.value):
-        explain_non_finite("batch", objective, params, batch, mode)
+    model, batch = _checked(objective, params, batch, mode)
+    found: Minimum = Compiled(_minimize, model)(params, batch, mode, min(max_iter, 2**31 - 1), tol)
+    if not is_traced(found.value) and not math.isfinite(found.value):
+        explain_non_finite("batch", model, params, batch, mode)
     return found
 
 
@@ -104,11 +101,10 @@ def cost_function(
     `theta` is `ravel_pytree`'s vector as NumPy float64, and `fun(theta)` gives the cost and the
     gradient likewise. They are computed in the dtype of `params`, which `unravel(theta)` restores.
     """
-    objective = as_objective(objective)
-    _check(objective, params, batch, mode)
-    require_finite("batch", batch)
+    model, batch = _checked(objective, params, batch, mode)
+    require_finite("batch", model.inputs("batch", batch))
     params, batch = jax.device_put((params, batch))
-    start = _raveled(params)
+    start, cost = _raveled(params), Compiled(_cost, model)
 
     def vector(theta: Any) -> np.ndarray:
         if np.shape(theta) not in (start.shape, (start.size, 1)):
@@ -116,13 +112,16 @@ def cost_function(
         return np.asarray(theta, start.dtype).ravel()
 
     def fun(theta: Any) -> tuple[float, np.ndarray]:
-        value, grad = _compiled_cost(objective, params, batch, mode, vector(theta))
+        value, grad = cost(params, batch, mode, vector(theta))
         return float(value), np.array(grad, np.float64)
 
     return fun, np.array(start, np.float64), lambda theta: _unraveled(vector(theta), params)
 
 
-def _check(objective: AnyObjective, params: Params, batch: Batch, mode: Mode) -> None:
+def _checked(
+    objective: AnyObjective, params: Params, batch: Batch, mode: Mode
+) -> tuple[Model, Batch]:
+    model, batch = as_model(objective), as_batch("batch", batch)
     if not (leaves := jax.tree.leaves_with_path(params)):
         raise ValueError("params holds no arrays, expected something to minimise over")
     for path, leaf in leaves:
@@ -130,8 +129,9 @@ def _check(objective: AnyObjective, params: Params, batch: Batch, mode: Mode) ->
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"params{keystr(path)} is {dtype}, expected real floats")
     require_finite("params", params)
-    if batch is not None or isinstance(objective, Objective):  # a function may need no data
-        check_data("batch", objective, params, batch, mode)
+    if model.inputs("batch", batch) is not None:  # a function may need no data
+        DataCheck(model)("batch", params, batch, mode)
+    return model, batch
 
 
 def _raveled(tree: Params) -> Array:
@@ -144,21 +144,24 @@ def _unraveled(theta: Any, like: Params) -> Params:
 
 
 def _cost(
-    objective: AnyObjective, like: Params, batch: Batch, mode: Mode, theta: Array
+    model: Model, like: Params, batch: Batch, mode: Mode, theta: Array
 ) -> tuple[Array, Array]:
-    (value, _), grads = backpropagate(objective, _unraveled(theta, like), batch, mode)
-    return jnp.asarray(value, theta.dtype), _raveled(grads).astype(theta.dtype)
+    with _exact_matmuls():
+        outcome, grads = model.backpropagate(_unraveled(theta, like), batch, mode)
+    return jnp.asarray(outcome.loss, theta.dtype), _raveled(grads).astype(theta.dtype)
 
 
-_compiled_cost = jax.jit(_cost, static_argnums=0)
+def _exact_matmuls() -> Any:
+    """Unless the user has chosen, no TF32 or bfloat16: their rounding stalls a line search."""
+    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")
 
 
-@partial(jax.jit, static_argnums=0)
 def _minimize(
-    objective: AnyObjective, params: Params, batch: Batch, mode: Mode, max_iter: Array, tol: Any
+    model: Model, params: Params, batch: Batch, mode: Mode, max_iter: Array, tol: Any
 ) -> Minimum:
-    cost = partial(_compiled_cost, objective, params, batch, mode)
-    search, status = lbfgs(cost, _raveled(params), max_iter, tol)
+    cost = jax.jit(partial(_cost, model, params, batch, mode))
+    with _exact_matmuls():
+        search, status = lbfgs(cost, _raveled(params), max_iter, tol)
     return Minimum(
         params=_unraveled(search.theta, params),
         value=search.value,

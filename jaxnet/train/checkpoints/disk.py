@@ -1,11 +1,38 @@
 """Files that are whole or absent, whenever the process or the machine dies."""
 
+import errno
 import os
+import re
 import secrets
+import shutil
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+
+UNSUPPORTED = {
+    errno.EACCES,
+    errno.EBADF,
+    errno.EINVAL,
+    errno.ENOLCK,
+    errno.ENOSYS,
+    errno.ENOTSUP,
+    errno.EOPNOTSUPP,
+    errno.EPERM,
+}
+"""How a file system, such as a network share, says that it cannot sync, lock or keep a mode."""
+
+
+def local_path(name: str, path: str | os.PathLike[str]) -> Path:
+    """`path` with `~` expanded. A URL is refused, as it would name a local folder such as `gs:`."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text := os.fspath(path)):
+        raise ValueError(
+            f"{name} is the URL {text!r}, expected a local path; mount the storage, or copy "
+            "the files there afterwards"
+        )
+    return Path(path).expanduser()
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -13,11 +40,16 @@ def write_atomically(path: Path, content: bytes) -> None:
     path = path.resolve()  # write through a link, rather than replace it
     make_folder(path.parent)
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    old = path.stat() if path.exists() else None
     try:
-        with draft.open("xb") as file:
+        # The draft is its owner's alone until it has the old file's group and permissions.
+        with open(draft, "xb", opener=partial(os.open, mode=0o600 if old else 0o666)) as file:
+            if old:
+                _inherit(draft, old)
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            with _where_supported():
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -38,6 +70,22 @@ def make_folder(folder: Path) -> None:
         _flush(folder.parent)
 
 
+def _inherit(draft: Path, old: os.stat_result) -> None:
+    with _where_supported():
+        if draft.stat().st_gid != old.st_gid:
+            shutil.chown(draft, group=old.st_gid)
+        draft.chmod(stat.S_IMODE(old.st_mode))
+
+
+@contextmanager
+def _where_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+
+
 if sys.platform == "win32":  # a folder cannot be opened there, to flush or to lock
 
     def _flush(folder: Path) -> None:
@@ -52,14 +100,15 @@ else:
     import fcntl
 
     def _flush(folder: Path) -> None:
-        with _opened(folder) as descriptor:
+        with _where_supported(), _opened(folder) as descriptor:
             os.fsync(descriptor)
 
     @contextmanager
     def locked(folder: Path) -> Iterator[None]:
         """Hold `folder`, or raise `BlockingIOError`. The lock dies with its process."""
         with _opened(folder) as descriptor:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with _where_supported():
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             yield
 
     @contextmanager

@@ -1,5 +1,6 @@
 """The processes that train one model, and the few things they must agree on."""
 
+import hashlib
 from collections.abc import Callable
 
 import jax
@@ -8,10 +9,10 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from jaxnet.core.trees import Tree
-from jaxnet.train.fingerprint import tree_digest
+from jaxnet.train.checkpoints.storage import tree_digest
 
 
-class Team:
+class Processes:
     """The processes that own a mesh's devices. Each must make the same calls, in order.
 
     Attributes:
@@ -47,13 +48,42 @@ class Team:
                 "process: give each one all the data and the same seed, and fit splits the work"
             )
 
+    def join(self, batches: Tree, steps: int) -> Tree:
+        """The processes' stacks of `steps` batches, side by side along the axis of examples.
+
+        Batches that are the same in all are used once. Each process ends a stream with None.
+        """
+        if self.alone:
+            return batches
+        filled = jax.tree.map(lambda a: a[:steps], batches)
+        form = hashlib.sha256(repr(jax.tree.map(np.shape, filled)).encode()).digest()
+        mine = np.stack([np.frombuffer(form, np.uint8), tree_digest(filled)])
+        same_form, same_values = (multihost_utils.process_allgather(mine) == mine).all((0, 2))
+        if not same_form:
+            raise ValueError(
+                "the processes read different numbers or shapes of batches, expected an equal "
+                "share of every batch in each"
+            )
+        if same_values:
+            return batches
+        return jax.tree.map(
+            lambda a: np.concatenate(list(a), axis=1), multihost_utils.process_allgather(batches)
+        )
+
+    def pooled_digest(self, mine: bytes) -> bytes:
+        """One digest of the processes' digests. If they agree, it is that very digest."""
+        if self.alone:
+            return mine
+        every = multihost_utils.process_allgather(np.frombuffer(mine, np.uint8))
+        return mine if (every == every[0]).all() else hashlib.sha256(every.tobytes()).digest()
+
     def by_leader(self, work: Callable[[], bytes | None]) -> bytes | None:
         """Have the leader alone do `work`. All get its result, and all raise if it fails."""
         if self.alone:
             return work()
         try:
             result = work() if self.leads else None
-        except Exception as error:
+        except Exception as error:  # the others must hear of it, or they would wait for ever
             _broadcast(True, f"{type(error).__name__}: {error}".encode())
             raise
         failed, message = _broadcast(False, result or b"")

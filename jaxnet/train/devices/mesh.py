@@ -1,10 +1,11 @@
-"""Data parallelism: every device holds the run and the data, and works on part of each batch.
+"""Data parallelism: every device holds the run, and works on part of each batch.
 
 The program is the one for a single device. The compiler splits it and adds the sums across
 devices, which is why batch norm and dropout need no code of their own here.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -39,12 +40,34 @@ def keep_whole(tree: Tree) -> Tree:
     return _constrained(tree, PartitionSpec())
 
 
-def to_mesh(tree: Tree, mesh: Mesh) -> Tree:
-    """A copy of `tree` on each device. Each process supplies the copies for its own."""
-    whole = NamedSharding(mesh, PartitionSpec())
-    if whole.is_fully_addressable:
-        return jax.device_put(tree, whole)
-    return _through_host(tree, lambda a: jax.make_array_from_process_local_data(whole, a, a.shape))
+def to_mesh(tree: Tree, mesh: Mesh | None, split: int | None = None) -> Tree:
+    """`tree` on the devices. Each gets a copy, or its share of the axis `split` if that is even.
+
+    Every process has the whole tree, and supplies its own devices. An array that is already
+    divided among the devices of one process stays divided.
+    """
+    if mesh is None:
+        return jax.device_put(tree)
+
+    def place(leaf: Any) -> Any:
+        divided = isinstance(leaf, jax.Array) and not leaf.is_fully_replicated
+        axis = 0 if divided and split is None and not mesh.is_multi_process else split
+        even = axis is not None and leaf.shape[axis] % mesh.size == 0
+        sharding = NamedSharding(
+            mesh, PartitionSpec(*[None] * (axis or 0), AXIS) if even else PartitionSpec()
+        )
+        if sharding.is_fully_addressable:
+            return jax.device_put(leaf, sharding)
+        return _through_host(
+            leaf, lambda a: jax.make_array_from_process_local_data(sharding, a, a.shape)
+        )
+
+    return jax.tree.map(place, tree)
+
+
+def using(mesh: Mesh | None) -> AbstractContextManager[Any]:
+    """The context in which compiled code splits its batches over `mesh`."""
+    return nullcontext() if mesh is None else jax.set_mesh(mesh)
 
 
 def from_mesh(tree: Tree) -> Tree:

@@ -1,7 +1,6 @@
 """Pytrees to and from files."""
 
 from os import PathLike
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -10,10 +9,11 @@ import numpy as np
 from jax.tree_util import keystr
 
 from jaxnet.core.trees import Tree, is_array, refill
-from jaxnet.train.devices import is_key, on_host
-from jaxnet.train.disk import write_atomically
-from jaxnet.train.file_format import Contents, decode, encode
-from jaxnet.train.run import CheckpointError
+from jaxnet.core.validate import printable
+from jaxnet.train.checkpoints.disk import local_path, write_atomically
+from jaxnet.train.checkpoints.file_format import Contents, decode, digest, encode
+from jaxnet.train.devices.mesh import is_key, on_host
+from jaxnet.train.errors import CheckpointError
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ def save(path: str | PathLike[str], tree: Tree) -> None:
 
     A crash or a full disk leaves whatever was at `path` whole.
     """
-    write_atomically(Path(path).expanduser(), encode(flatten(tree)))
+    write_atomically(local_path("path", path), encode(flatten(tree)))
 
 
 def load(path: str | PathLike[str], like: T) -> T:
@@ -40,10 +40,12 @@ def load(path: str | PathLike[str], like: T) -> T:
     Raises:
         CheckpointError: The file is damaged, foreign or too new, or differs from `like`.
     """
-    file = Path(path).expanduser()
+    file = local_path("path", path)
     if file.is_dir():
         inside = _some(sorted(found.name for found in file.glob("*.safetensors")))
-        raise IsADirectoryError(f"{path} is a folder, expected a file; it holds {inside}")
+        raise IsADirectoryError(
+            f"{path} is a folder, expected a file; it holds {printable(inside)}"
+        )
     return unflatten(decode(file.read_bytes(), path), like, path)
 
 
@@ -52,7 +54,9 @@ def flatten(tree: Tree) -> Contents:
     leaves = _named(tree)
     for name, leaf in leaves.items():
         if not (is_array(leaf) or isinstance(leaf, int | float)):
-            raise TypeError(f"{name} is of type {type(leaf).__name__}, expected an array")
+            raise TypeError(
+                f"{printable(name)} is of type {type(leaf).__name__}, expected an array"
+            )
     return Contents(
         {name: on_host(leaf) for name, leaf in leaves.items()},
         {name: str(jax.random.key_impl(leaf)) for name, leaf in leaves.items() if is_key(leaf)},
@@ -75,6 +79,11 @@ def unflatten(contents: Contents, like: T, source: object) -> T:
         for name, leaf in wanted.items()
     ]
     return refill(like, leaves)  # type: ignore[no-any-return]
+
+
+def tree_digest(tree: Tree) -> np.ndarray:
+    """The digest of the arrays as JAX sees them, so NumPy's float64 may equal JAX's float32."""
+    return np.frombuffer(digest(flatten(tree).arrays, jax.dtypes.canonicalize_dtype), np.uint8)
 
 
 def _named(tree: Tree) -> dict[str, Any]:

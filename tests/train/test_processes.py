@@ -7,7 +7,15 @@ import sys
 import pytest
 
 import jaxnet as jn
-from tests.train.problems import IMAGES, LABELS, ROOT, assert_close, assert_identical, cnn
+from tests.train.problems import (
+    IMAGES,
+    LABELS,
+    ROOT,
+    assert_close,
+    assert_identical,
+    cnn,
+    whole_batches,
+)
 
 
 @pytest.mark.ci
@@ -20,9 +28,10 @@ def test_two_processes_train_one_model(tmp_path):
     try:
         for home in homes:
             home.mkdir()
-            command = [sys.executable, "-m", "tests.train.team_member", home.name, address, home]
+            command = [sys.executable, "-m", "tests.train.one_process", home.name, address, home]
             members.append(subprocess.Popen(command, cwd=ROOT, env=env, stderr=subprocess.PIPE))
         alone = jn.fit(*cnn(), (IMAGES, LABELS), epochs=6)
+        read = jn.fit(*cnn(), whole_batches, epochs=3, validation=whole_batches)
         stepped = jn.Descent.step(*cnn(), (IMAGES[:20], LABELS[:20]))
         for member in members:
             errors = member.communicate(timeout=300)[1].decode()
@@ -46,4 +55,6 @@ def test_two_processes_train_one_model(tmp_path):
         assert "CheckpointError: epochs is 1" in results["fewer"]
         assert "data must be the same in every process" in results["other data"]
         assert "SaveError" in results["full disk"]
+        assert "different numbers or shapes of batches" in results["uneven"]
+        assert_close([results["shares"], results["whole batches"]], [read, read])
         assert results["ctrl-c"] == 1

@@ -1,0 +1,180 @@
+"""What makes a call of `fit` the same call: its start, its data and what it computes."""
+
+import functools
+import hashlib
+import json
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnet.core.digest import joined, output_digests
+from jaxnet.core.sharding import with_automatic_axes
+from jaxnet.core.trees import Tree, float_info, is_inexact, refill
+from jaxnet.objective import Batch
+from jaxnet.train.checkpoints.storage import tree_digest
+from jaxnet.train.data.source import Source
+from jaxnet.train.devices.mesh import on_host
+from jaxnet.train.evaluate import BATCH_SIZE, tally_all
+from jaxnet.train.programs.cache import specs
+from jaxnet.train.run import Run
+from jaxnet.train.steps import Plan, step_mode, update
+from jaxnet.train.stopping import EarlyStopping
+
+Notes = dict[str, np.ndarray]
+
+FACTS = {
+    "start": "start (the network's parameters or state, the key, or the optimiser's state)",
+    "data": "data",
+    "validation": "validation data",
+    "batch_size": "batch size",
+    "l2": "l2",
+    "metric_names": "set of metrics",
+    "stop": "rule for early stopping",
+}
+"""The notes that must be equal in any version, and what a message calls them."""
+
+PROGRAMS = {
+    "objective": "network or loss",
+    "optimizer": "optimiser or schedule",
+    "measures": "metric, or another way to evaluate",
+}
+"""The digests of traced code. Each is named only if those before it, which it contains, agree."""
+
+TRACERS = ("jax", "optax", "flax", "equinox")
+"""The packages whose version decides how the same script is traced."""
+
+START_TOLERANCE = 2e-6
+"""The relative change in a starting leaf that rounding explains. JAX's normal draws differ in
+their last bits between releases and between kinds of device."""
+
+NOISE = np.random.RandomState(0).uniform(-1, 1, 4093).astype(np.float32)  # a frozen stream
+
+
+class Identity:
+    """The notes by which a file is recognised.
+
+    Attributes:
+        notes: The arrays to store.
+        complete: Whether the digests cover all of the computation.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        start: Run,
+        data: Source,
+        validation: Source | None,
+        stop: EarlyStopping | None,
+    ) -> None:
+        sizes = data.batch_sizes(plan, start)
+        batches = [specs(data.like, size) for size in sizes if size]
+        function = partial(with_automatic_axes, partial(_results, plan))
+        traced = jax.jit(function).trace(specs(start), batches, validation and validation.like)
+        digests = output_digests(traced.jaxpr)
+        places = refill(traced.out_info, range(len(digests)))
+        programs = {
+            n: joined(n, [digests[i] for i in jax.tree.leaves(places[n])]) for n in PROGRAMS
+        }
+        names = sorted(traced.out_info["measures"][0][0].sums.keys() - {"loss"})
+        floats = list(filter(is_inexact, jax.tree.leaves(start)))
+
+        self.complete = all(program.complete for program in programs.values())
+        self._eps = max((float(float_info(jnp.result_type(a)).eps) for a in floats), default=0)
+        self.notes: Notes = {
+            "start": tree_digest(jax.tree.map(_without_floats, start)),
+            "start_floats": np.array([_random_sums(leaf) for leaf in floats]).reshape(-1, 16),
+            "data": tree_digest(_arrays(data)),
+            "validation": tree_digest(validation and _arrays(validation)),
+            "batch_size": np.array(sizes[0], np.int64),
+            "l2": np.array(getattr(plan.model.objective, "l2", 0), np.float64),
+            "metric_names": _text(names),
+            "stop": _text(
+                stop and [int(stop.patience), stop.monitor, stop.mode, float(stop.min_delta)]
+            ),
+            "versions": _text(_versions()),
+            **{name: np.frombuffer(program.sha, np.uint8) for name, program in programs.items()},
+        }
+
+    def other_facts(self, saved: Notes) -> list[str]:
+        """What is known to differ, in words. Version 1 had neither metrics nor early stopping."""
+        saved = {"metric_names": _text([]), "stop": _text(None)} | saved
+        found = [name for name in FACTS if not np.array_equal(saved[name], self.notes[name])]
+        if "start" not in found:
+            then, now = saved["start_floats"], self.notes["start_floats"]
+            distance, size = (np.linalg.norm(np.nan_to_num(a), axis=-1) for a in (then - now, then))
+            found += ["start"] * bool((distance > max(START_TOLERANCE, self._eps) * size).any())
+        return [FACTS[name] for name in found]
+
+    def other_program(self, saved: Notes) -> str | None:
+        """The first part of the computation whose digest differs, in words."""
+        differing = (n for n in PROGRAMS if not np.array_equal(saved.get(n, ()), self.notes[n]))
+        return next((PROGRAMS[name] for name in differing), None)
+
+    def is_comparable(self, saved: Notes) -> bool:
+        """Whether the same script would have given the same digests when `saved` was written."""
+        if "versions" not in saved:
+            return False
+        then, now = (json.loads(notes["versions"].tobytes()) for notes in (saved, self.notes))
+        return all(then[name] == now[name] for name in then.keys() & now.keys())
+
+
+def _results(plan: Plan, run: Run, batches: list[Batch], validation: Batch) -> dict[str, Any]:
+    """All that training computes, for each shape of batch."""
+    bare = replace(plan.model, metrics=())
+    gradients = [bare.backpropagate(run.params, batch, step_mode(run)) for batch in batches]
+    steps = [update(plan, run, batch) for batch in batches]
+    held = validation is not None and tally_all(
+        plan.model, BATCH_SIZE, run.eval_params, validation, run.mode()
+    )
+    return {
+        "objective": [(outcome.loss, outcome.state, grads) for outcome, grads in gradients],
+        "optimizer": [new for new, _, _ in steps],
+        "measures": ([tally for _, _, tally in steps], held),
+    }
+
+
+def _versions() -> dict[str, str]:
+    found = {name: sys.modules[name].__version__ for name in TRACERS if name in sys.modules}
+    setting = f"{jax.default_backend()} {jax.sharding.get_abstract_mesh().axis_sizes}"
+    return found | {"jaxnet": _source_digest(), "devices": setting}
+
+
+@functools.cache
+def _source_digest() -> str:
+    """jaxnet is installed from its repository, so its code can change while its number does not."""
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def _text(value: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def _random_sums(leaf: Any) -> np.ndarray:
+    """Sixteen random sums of the values, which keep distances roughly as they are."""
+
+    def weights(start: int, size: int) -> np.ndarray:
+        noise = np.resize(np.roll(NOISE, -start), size).astype(np.float64)
+        return np.asarray(noise + np.sign(noise))  # none is near zero
+
+    values = np.real(on_host(leaf)).ravel()
+    rows = np.pad(values, (0, -values.size % 1024)).reshape(-1, 1024)
+    columns = np.einsum("i,ij", weights(2048, len(rows)), rows, dtype=np.float64)
+    return np.asarray((columns * weights(0, 1024)).reshape(-1, 16).sum(0))
+
+
+def _without_floats(leaf: Any) -> Tree:
+    """Real floats keep only their shape and dtype."""
+    real = is_inexact(leaf) and not np.iscomplexobj(leaf)
+    return np.zeros((0, *np.shape(leaf)), jnp.result_type(leaf)) if real else leaf
+
+
+def _arrays(source: Source) -> Tree:
+    """A stream has none, and is known by a digest of each epoch."""
+    return {"stream": np.zeros(0)} if source.arrays is None else source.arrays

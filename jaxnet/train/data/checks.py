@@ -1,0 +1,88 @@
+"""What data must be like, checked before compiled code would turn a mistake into NaN."""
+
+import operator
+
+import jax
+import numpy as np
+
+from jaxnet.core.layer import Mode, Params
+from jaxnet.core.trees import Tree, all_finite, is_inexact, is_traced, widen
+from jaxnet.core.validate import count_examples, require_finite
+from jaxnet.objective import Batch
+from jaxnet.train.devices.mesh import gathered
+from jaxnet.train.metrics import Tally
+from jaxnet.train.models import Model
+from jaxnet.train.programs.cache import Compiled, specs
+
+EXPLAINED_TOGETHER = 256
+"""So many examples are run outside compiled code, to hear why their result is not finite."""
+
+
+class DataCheck:
+    """Refuses data of a form that a model cannot take, and targets that its loss cannot.
+
+    The inputs are not searched for NaN here, which would cost a pass over them on every call. In
+    training, one shows in the loss or the gradient.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model, self._output = model, Compiled(_output, model)
+
+    def __call__(
+        self, name: str, params: Params, data: Batch, mode: Mode, like: Batch = None
+    ) -> None:
+        """Check the whole of the data, or else a part that is used in batches `like` this one."""
+        self.model.inputs(name, data)
+        count = count_examples(name, data)
+        y = self._output.shapes(params, data if like is None else like, mode)
+        if y is not None and not is_traced(data[1:]):
+            try:
+                self.model.check_targets(specs(y, count), (None, *gathered(data[1:])), like is None)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+
+
+def may_be_non_finite(tree: Tree) -> bool:
+    """A quick screen, since a sum keeps any NaN or infinity. Traced values pass it."""
+    return not is_traced(finite := _sums_are_finite(tree)) and not finite
+
+
+def require_finite_inputs(name: str, inputs: Tree, allow_nan: bool, first: int = 0) -> None:
+    """Refuse what a layer could hide from the result, as `Tanh` does an infinity.
+
+    `inputs` is on the device, and starts at the example `first`.
+    """
+    if may_be_non_finite(inputs):
+        inputs = jax.tree.map(np.asarray, gathered(inputs))
+        if allow_nan:
+            inputs = jax.tree.map(lambda a: np.where(a != a, np.zeros_like(a), a), inputs)
+        require_finite(f"from row {first} on, {name}" if first else name, inputs)
+
+
+def explain_non_finite(name: str, model: Model, params: Params, data: Batch, mode: Mode) -> None:
+    """Raise a `ValueError` if the arguments are to blame for a result that is not finite."""
+    data = gathered(data)
+    require_finite(name, model.inputs(name, data))
+    require_finite("params", params)
+    if model.allows_nan:  # an outside model has nothing more to say
+        return
+    tally = Compiled(_tally, model)
+    for first in range(0, count_examples(name, data), EXPLAINED_TOGETHER):
+        some = jax.tree.map(operator.itemgetter(slice(first, first + EXPLAINED_TOGETHER)), data)
+        if not all_finite(tally(params, some, mode).sums["loss"]):
+            if model.weight(some):
+                model.tally(params, some, mode)  # outside `jit`, a layer or a loss can raise
+            return
+
+
+@jax.jit
+def _sums_are_finite(tree: Tree) -> jax.Array:
+    return all_finite([widen(a).sum() for a in filter(is_inexact, jax.tree.leaves(tree))])
+
+
+def _tally(model: Model, params: Params, batch: Batch, mode: Mode) -> Tally:
+    return model.tally(params, batch, mode)
+
+
+def _output(model: Model, params: Params, batch: Batch, mode: Mode) -> Tree:
+    return model.output(params, batch, mode)

@@ -1,0 +1,144 @@
+"""Data from a function `batches(epoch)`, such as one that wraps a loader."""
+
+import hashlib
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnet.core.arrays import as_batch
+from jaxnet.core.trees import refill
+from jaxnet.core.validate import count_examples
+from jaxnet.objective import Batch
+from jaxnet.train.data.source import Piece, Source
+from jaxnet.train.devices.mesh import on_host
+from jaxnet.train.devices.processes import Processes
+from jaxnet.train.programs.cache import specs
+from jaxnet.train.run import Run
+from jaxnet.train.steps import Plan
+
+READING_SECONDS = 0.05
+"""A piece goes to the device once it has taken so long to read, so that a slow loader does not
+keep it idle. Where the pieces are cut changes no bit of the result."""
+
+
+class Stream(Source):
+    """Each batch is one step, whatever its size.
+
+    Attributes:
+        digests: If it is a dict, it gains the digest of each epoch that is read to its end.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        batches: Callable[[int], Iterable[Batch]],
+        epoch: int,
+        check: Callable[..., None],
+        processes: Processes,
+    ) -> None:
+        self.name, self._batches, self._check, self._processes = name, batches, check, processes
+        self.digests: dict[int, bytes] | None = None
+        self._begun: dict[int, Iterator[Batch]] = {}
+        first = next(rest := self._open(epoch))  # it is put back, so that no epoch is asked twice
+        self._begun[epoch] = itertools.chain([first], rest)
+        check(name, first, like=first)
+        self.like = specs(first)
+
+    def batch_sizes(self, plan: Plan, run: Run) -> tuple[int, int]:
+        plan.require_learning(run, self.like)
+        return jax.tree.leaves(self.like)[0].shape[0], 0
+
+    def pieces(self, plan: Plan, run: Run) -> Iterator[Piece]:
+        self.batch_sizes(plan, run)
+        return self._pieces(int(run.epoch), lambda batch: plan.obstacle(run, batch))
+
+    def parts(self, size: int, epoch: int) -> Iterator[tuple[Batch, int]]:
+        for piece in self._pieces(epoch, lambda batch: None):
+            for batch in map(piece.batch, range(piece.steps)):
+                yield batch, len(jax.tree.leaves(batch)[0])
+
+    def reread(self, epoch: int) -> bytes:
+        """The digest of an epoch's batches as they are now."""
+        for _ in self._read(epoch):
+            pass
+        return self._processes.pooled_digest(self._sha.digest())
+
+    def _pieces(self, epoch: int, obstacle: Callable[[Batch], str | None]) -> Iterator[Piece]:
+        steps = 0
+        for piece in self._stacked(self._read(epoch), obstacle):
+            like = piece.batch(0)
+            try:
+                self._check(self.name, piece.examples(), like=like)
+            except (TypeError, ValueError):  # now find the batch
+                for step in range(piece.steps):
+                    where = f"batch {steps + step} of {self.name}({epoch})"
+                    self._check(where, piece.batch(step), like=like)
+                raise
+            steps += piece.steps
+            if not self._processes.alone:
+                batches = self._processes.join(piece.batches, piece.steps)
+                piece = piece._replace(batches=batches)
+            yield piece
+        self._processes.join(None, 0)
+        if self.digests is not None:
+            self.digests[epoch] = self._processes.pooled_digest(self._sha.digest())
+
+    def _stacked(
+        self, batches: Iterator[Batch], obstacle: Callable[[Batch], str | None]
+    ) -> Iterator[Piece]:
+        """Each batch is copied at once, since a loader may use its memory again."""
+        piece, form, due = Piece(None, 0), None, 0.0
+        for batch in batches:
+            if (new := _form(batch)) != form:
+                count_examples(self.name, batch)
+                if reason := obstacle(batch):
+                    if form is None or _form(batch, 1) != _form(piece.batch(0), 1):
+                        raise ValueError(reason)
+                    before = piece.batch(piece.steps - 1)
+                    batch = jax.tree.map(lambda *both: np.concatenate(both), before, batch)
+                    piece, new = piece._replace(steps=piece.steps - 1), _form(batch)
+            late = self._processes.alone and time.monotonic() > due
+            if new != form or late or piece.steps == piece.room:
+                if piece.steps:
+                    yield piece
+                piece, form, due = Piece.empty(batch), new, time.monotonic() + READING_SECONDS
+            for room, leaf in zip(*map(jax.tree.leaves, (piece.batches, batch)), strict=True):
+                room[piece.steps] = leaf
+            piece = piece._replace(steps=piece.steps + 1)
+        yield piece
+
+    def _read(self, epoch: int) -> Iterator[Batch]:
+        self._sha = hashlib.sha256()
+        for batch in self._begun.pop(epoch, None) or self._open(epoch):
+            for leaf in jax.tree.leaves(batch) if self.digests is not None else ():
+                values = np.ascontiguousarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
+                self._sha.update(f"{values.dtype.name}{values.shape}".encode())
+                self._sha.update(values.reshape(-1).view(np.uint8).data)
+            yield batch
+
+    def _open(self, epoch: int) -> Iterator[Batch]:
+        """The batches of an epoch in NumPy arrays. There is at least one."""
+        called, batch = f"{self.name}({epoch})", None
+        batches = self._batches(epoch)
+        if not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
+            raise TypeError(f"{called} gave a {type(batches).__name__}, expected batches")
+        for step, batch in enumerate(batches):
+            batch = as_batch(where := f"batch {step} of {called}", batch)
+            leaves = jax.tree.leaves(batch)
+            if not all(getattr(leaf, "shape", None) for leaf in leaves) or not leaves:
+                count_examples(where, batch)
+            yield refill(tuple(batch) if type(batch) is list else batch, map(on_host, leaves))
+        if batch is None:
+            raise ValueError(
+                f"{called} gave no batches, expected some; a generator runs dry after one "
+                "epoch, so the function must make a new one on each call"
+            )
+
+
+def _form(batch: Batch, from_axis: int = 0) -> Any:
+    leaves, structure = jax.tree.flatten(batch)
+    return structure, [(leaf.shape[from_axis:], leaf.dtype) for leaf in leaves]

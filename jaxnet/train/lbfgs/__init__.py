@@ -1,0 +1,1 @@
+"""Full-batch minimisation by L-BFGS."""

@@ -1,0 +1,150 @@
+"""What optax's optimisers ask of a training loop, beyond a gradient.
+
+An optimiser is known by the states inside its own, so that it is found in a chain or a wrapper.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import chex  # type: ignore[import-untyped]
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from optax import contrib
+
+from jaxnet.core.autodiff import value_function
+from jaxnet.core.layer import Params
+from jaxnet.core.trees import Tree, cast_like, find, is_traced
+from jaxnet.train.programs.cache import Compiled, specs
+
+
+class Lookahead(NamedTuple):
+    """The state of `optax.lookahead` with its slow parameters. The run has the fast ones."""
+
+    slow: Params
+    inner: Tree
+
+
+def init_state(optimizer: Any, params: Params) -> Tree:
+    """The optimiser's state before any update."""
+    if getattr(optimizer.init, "__module__", None) == optax.lookahead.__module__:
+        return Lookahead(params, optimizer.init(optax.LookaheadParams.init_synced(params)))
+    return optimizer.init(params)
+
+
+def update(
+    optimizer: Any,
+    state: Tree,
+    params: Params,
+    loss: Array,
+    grads: Params,
+    value_and_grad: Callable[[Params], tuple[Array, Params]],
+) -> tuple[Params, Tree]:
+    """The next parameters and state. `value_and_grad` is for those that look at other points."""
+    grads = jax.tree.map(jnp.conj, grads)  # JAX's complex gradient is the conjugate of uphill
+    if isinstance(state, Lookahead):
+        both = optax.LookaheadParams(fast=params, slow=state.slow)
+        updates, inner = optimizer.update(grads, state.inner, both)
+        both = optax.apply_updates(both, updates)
+        return both.fast, cast_like(Lookahead(both.slow, inner), state)
+
+    # Both SAM and the line searches refuse the arguments that they do not use.
+    extras = {"value": loss, "grad": grads, "value_fn": value_function(value_and_grad)}
+    if find(state, contrib.SAMState):
+        extras = {"grad_fn": lambda params, _: jax.tree.map(jnp.conj, value_and_grad(params)[1])}
+    elif find(state, contrib.SophiaState | contrib.HutchinsonState):
+        extras["obj_fn"] = extras["value_fn"]
+    if not isinstance(optimizer, optax.MultiSteps):  # it hands them on, without saying so
+        optimizer = optax.with_extra_args_support(optimizer)
+    updates, next_state = optimizer.update(grads, state, params, **extras)
+    chex.assert_trees_all_equal_sizes(updates, params, exception_type=ValueError)
+    return optax.apply_updates(params, updates), cast_like(next_state, state)
+
+
+def evaluation_params(state: Tree, params: Params) -> Params:
+    """The parameters that the optimiser means to be used, where it trains at others."""
+    if isinstance(state, Lookahead):
+        return state.slow
+    for sam in find(state, contrib.SAMState):
+        if sam.cache is not None:  # between two real steps, the parameters are an adversary's
+            params = _merged(partial(jnp.where, sam.steps_since_sync > 0), sam.cache, params)
+    for free in find(state, contrib.ScheduleFreeState):
+        params = _merged(partial(_average, free), free.z, params)
+    return params
+
+
+def skips_non_finite(state: Tree) -> bool:
+    """Whether the optimiser deals with a gradient that is not finite, so that training goes on."""
+    skipping = any(jax.tree.leaves(s.skip_state) for s in find(state, optax.MultiStepsState))
+    return skipping or bool(find(state, optax.ApplyIfFiniteState | optax.ZeroNansState))
+
+
+def wants_each_example(state: Tree) -> bool:
+    """Whether the optimiser takes a gradient for each example, as DP-SGD does."""
+    return bool(find(state, contrib.DifferentiallyPrivateAggregateState))
+
+
+def wants_only_a_gradient(state: Tree) -> bool:
+    """Whether `optimizer.update` may be called in the usual way."""
+    special = Lookahead | contrib.SAMState | contrib.SophiaState | contrib.HutchinsonState
+    return not (find(state, special) or wants_each_example(state))
+
+
+def require_usable(optimizer: Any, state: Tree, params: Params, model_state: Tree) -> None:
+    """Refuse an optimiser that cannot make an update from what training gives it."""
+    if wants_each_example(state) and jax.tree.leaves(model_state):
+        raise ValueError(
+            "a private optimiser needs each example's own gradient, but this model has state, "
+            "which mixes the examples and is not private; use layers without, such as LayerNorm"
+        )
+    if find(state, optax.LookaheadState) and not isinstance(state, Lookahead):
+        raise ValueError(
+            "optimizer has optax.lookahead inside it, expected it outermost: its updates must "
+            "not be changed, so chain the rest into its fast_optimizer"
+        )
+    try:
+        Compiled(_trial, optimizer).shapes(params)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise TypeError(
+            f"optimizer cannot update these parameters: {error}. Training gives it the gradient, "
+            "the parameters and, if it asks, value, grad, value_fn, grad_fn or obj_fn."
+        ) from error
+
+
+def require_fit_for_mini_batches(optimizer: Any, state: Tree, params: Params) -> None:
+    """Refuse a `reduce_on_plateau` that would take the noise between batches for a plateau."""
+    if not find(state, contrib.ReduceLROnPlateauState):
+        return
+    ones = jax.tree.map(lambda a: np.ones(a.shape, a.dtype), specs(params))
+    plateaus = find(Compiled(_trial, optimizer)(ones)[1], contrib.ReduceLROnPlateauState)
+    if not is_traced(plateaus) and any(np.isfinite(p.best_value) for p in plateaus):
+        raise ValueError(
+            "reduce_on_plateau would judge the loss of each mini-batch, take its noise for a "
+            "plateau and bring the rate to 0. Give it accumulation_size=the number of steps in an "
+            "epoch, so that its patience counts epochs, or train with batch_size=None."
+        )
+
+
+def _trial(optimizer: Any, params: Params) -> tuple[Params, Tree]:
+    """One update, on a loss of 1 whose gradient is the parameters themselves."""
+    state, loss = init_state(optimizer, params), jnp.ones((), jnp.float32)
+    grads = jax.tree.map(lambda a: a[None], params) if wants_each_example(state) else params
+    state = cast_like(state, state)
+    params, state = update(optimizer, state, params, loss, grads, lambda params: (loss, params))
+    return evaluation_params(state, params), state
+
+
+def _average(state: Any, z: Array, y: Array) -> Any:
+    return contrib.schedule_free_eval_params(state._replace(z=z), y)
+
+
+def _merged(f: Callable[..., Any], held: Params, params: Params) -> Params:
+    """`f` of each pair of leaves. An optimiser under a mask holds only some of them."""
+
+    def merge(kept: Any, now: Any) -> Any:
+        return now if isinstance(kept, optax.MaskedNode) else f(kept, now).astype(now.dtype)
+
+    return jax.tree.map(merge, held, params, is_leaf=lambda a: isinstance(a, optax.MaskedNode))

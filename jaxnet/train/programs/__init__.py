@@ -1,0 +1,1 @@
+"""Compiled code that is reused when it is safe, and freed when it is not reused."""

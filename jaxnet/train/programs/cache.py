@@ -1,0 +1,132 @@
+"""`jax.jit` for functions of the user's networks, losses and optimisers.
+
+`jit` knows a static argument by its identity. So it compiles again for an equal optimiser, runs
+old code for a loss whose closed-over value has changed, and keeps every program for good. Here a
+program is known by the digest of its trace, and only the latest few are kept.
+"""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+
+from jaxnet.core.digest import Digest, digest
+from jaxnet.core.sharding import with_automatic_axes
+from jaxnet.core.trees import Tree, is_traced
+from jaxnet.train.programs.snapshot import Snapshot, snapshot
+
+KEPT_PROGRAMS = 8
+"""How many programs of each function outlive their callers. One holds some 20 MB and several
+hundred memory maps, of which Linux allows a process 65,530."""
+
+KEPT_SHAPES = 48
+"""How many programs one caller holds, for arguments of different shapes."""
+
+
+class Compiled:
+    """`function(*settings, *arrays)` as a compiled function of the arrays.
+
+    The settings are read when arrays of a new shape come, and not again. So make a new `Compiled`
+    wherever they may have changed, which costs a snapshot if they have not.
+    """
+
+    def __init__(self, function: Callable[..., Any], *settings: object) -> None:
+        self._function, self._settings = function, settings
+        self._programs: dict[Any, _Program] = {}
+
+    def __call__(self, *arrays: Tree) -> Any:
+        if jax.config.jax_disable_jit:
+            return self._function(*self._settings, *arrays)
+        return self._program(arrays).run(*arrays)
+
+    def shapes(self, *arrays: Tree) -> Any:
+        """What `jax.eval_shape` would give."""
+        with jax.disable_jit(False):
+            return self._program(specs(arrays)).traced.out_info
+
+    def __reduce__(self) -> Any:
+        return Compiled, (self._function, *self._settings)
+
+    def _program(self, arrays: Tree) -> "_Program":
+        signature = _signature(arrays)
+        program = self._programs.pop(signature, None) or self._find(arrays, signature)
+        self._programs[signature] = program
+        for stale in list(self._programs)[:-KEPT_SHAPES]:
+            self._programs.pop(stale, None)
+        return program
+
+    def _find(self, arrays: Tree, signature: Any) -> "_Program":
+        source = snapshot(self._settings)
+        with _lock:
+            candidates = [p for p in _recent[self._function] if p.signature == signature]
+        program = next((p for p in candidates if p.was_traced_from(source)), None)
+        if program is None:
+            function = partial(with_automatic_axes, partial(self._function, *self._settings))
+            function.__name__ = self._function.__name__  # type: ignore[attr-defined]
+            traced = (jitted := jax.jit(function)).trace(*arrays)
+            # A caller that differentiates needs the custom rules too, which no digest covers.
+            known = None if is_traced(arrays) else digest(traced.jaxpr, literal=True)
+            new = _Program(signature, jitted, traced, known if known and known.complete else None)
+            program = next((p for p in candidates if p.is_twin(new)), new)
+        program.source = source
+        if program.digest or source:
+            with _lock:
+                others = [p for p in _recent[self._function] if p is not program]
+                _recent[self._function] = [*others, program][-KEPT_PROGRAMS:]
+        return program
+
+
+def specs(tree: Tree, length: int | None = None) -> Tree:
+    """The shapes and dtypes that JAX sees in `tree`, optionally for another number of examples."""
+
+    def spec(leaf: Any) -> jax.ShapeDtypeStruct:
+        aval = jax.typeof(leaf)
+        shape = aval.shape if length is None else (length, *aval.shape[1:])
+        return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
+
+    return jax.tree.map(spec, tree)
+
+
+@dataclass(eq=False)
+class _Program:
+    """A trace and its code. Without a digest, it serves only the objects that it came from."""
+
+    signature: Any
+    jitted: Callable[..., Any]
+    traced: Any
+    digest: Digest | None
+    source: Snapshot | None = None
+
+    @cached_property
+    def run(self) -> Callable[..., Any]:
+        return self.traced.lower().compile() if self.digest else self.jitted
+
+    def was_traced_from(self, source: Snapshot | None) -> bool:
+        if source is None or self.source is None or source != self.source:
+            return False
+        return self.digest is not None or source.mutable == self.source.mutable
+
+    def is_twin(self, other: "_Program") -> bool:
+        same = self.digest is not None and self.digest == other.digest
+        return same and self.traced.out_tree == other.traced.out_tree
+
+
+_recent: dict[Callable[..., Any], list[_Program]] = defaultdict(list)
+_lock = threading.Lock()
+
+
+def _signature(arrays: Tree) -> Any:
+    """All about the arguments and JAX's settings on which a program depends."""
+    leaves, structure = jax.tree.flatten(arrays)
+    kinds = tuple((jax.typeof(leaf), _place(leaf)) for leaf in leaves)
+    return structure, kinds, jax.sharding.get_abstract_mesh(), tuple(jax.config.values.values())
+
+
+def _place(leaf: Any) -> Any:
+    if isinstance(leaf, jax.core.Tracer):
+        return "traced"
+    return leaf.sharding if isinstance(leaf, jax.Array) and leaf.committed else None

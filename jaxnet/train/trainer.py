@@ -1,0 +1,204 @@
+"""Epochs in compiled stretches, each short enough for Python to get a turn in between."""
+
+import itertools
+import operator
+import time
+from collections import OrderedDict
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh
+
+from jaxnet.core.trees import Tree
+from jaxnet.objective import Batch
+from jaxnet.train.data.source import Source
+from jaxnet.train.devices.mesh import from_mesh, keep_whole, to_mesh, using
+from jaxnet.train.evaluate import BATCH_SIZE, Evaluation, tally_all
+from jaxnet.train.metrics import Tally
+from jaxnet.train.optimizers import skips_non_finite
+from jaxnet.train.programs.cache import Compiled
+from jaxnet.train.run import History, Progress, Run
+from jaxnet.train.steps import Plan, is_sound, select, take_epoch, take_step
+from jaxnet.train.stopping import EarlyStopping, Watch
+
+STRETCH_SECONDS = 0.25
+"""How long a stretch should take, unless one epoch takes longer."""
+
+STRETCH_EPOCHS = 1024
+"""The most epochs in one stretch."""
+
+Columns = dict[str, np.ndarray]
+
+
+class Trainer:
+    """A run and its history, while they advance.
+
+    Attributes:
+        finished: How many epochs the history has.
+        stretch: How many epochs should make the next stretch.
+        diverged: Whether an epoch has ended in numbers that are not finite.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        begun: Progress,
+        data: Source,
+        validation: Source | None,
+        mesh: Mesh | None,
+        stop: EarlyStopping | None = None,
+    ) -> None:
+        self._plan, self._data, self._mesh = plan, data, mesh
+        self._resident = to_mesh(data.arrays, mesh) if data.fits else None
+        self._validation = validation and Evaluation(plan.model, validation, BATCH_SIZE, mesh)
+        self._take_stretch = Compiled(take_stretch, plan)
+        self._take_piece = Compiled(take_piece, plan)
+        run, best = (
+            (begun.run, begun.best) if mesh is None else to_mesh((begun.run, begun.best), mesh)
+        )
+        # One assignment replaces all three, so that a Ctrl-C cannot come between them.
+        self._now: tuple[Run, Run | None, list[Columns]] = run, best, [begun.history.columns]
+        self._watch = stop and Watch(stop, begun.history.columns.get(stop.monitor, ()))
+        self.finished, self.stretch, self.diverged = len(begun.history.loss), 1, False
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether it has diverged, or early stopping has run out of patience."""
+        return self.diverged or bool(self._watch and self._watch.is_over)
+
+    @property
+    def latest(self) -> dict[str, float]:
+        """The last row of the history."""
+        return {name: column[-1] for name, column in self._now[2][-1].items() if len(column)}
+
+    def advance(self, epochs: int) -> None:
+        """Train for one stretch of `epochs` epochs, or until it diverges."""
+        began, (before, best, log) = time.perf_counter(), self._now
+        run, rows = (
+            self._in_one_call(before, epochs) if self._data.fits else self._in_pieces(before)
+        )
+        done = len(rows["loss"])
+        self.diverged = done < epochs
+        if done and self._validation and not np.isfinite(rows.get("validation_loss", np.nan)).all():
+            # Validation did not run in the compiled loop, or else it has something to explain.
+            means = self._validation.means(run.eval_params, run.mode(), int(before.epoch))
+            rows = _as_validation({n: np.array([a], float) for n, a in means.items()}) | rows
+        if done and self._watch and self._watch.improves(rows[self._watch.rule.monitor][0]):
+            best = run
+        if done:
+            self._now = run, best, [*log, dict(sorted(rows.items(), key=_validation_last))]
+            self.finished += done
+        pace = (time.perf_counter() - began) / epochs
+        by_epoch = self._watch or not self._data.fits or (self._validation and self._held is None)
+        self.stretch = 1 if by_epoch else max(1, int(min(STRETCH_SECONDS / pace, STRETCH_EPOCHS)))
+
+    def progress(self) -> Progress:
+        """The run after the last finished epoch, and the history up to there."""
+        run, best, log = self._now
+        columns = {name: np.concatenate([rows.get(name, ()) for rows in log]) for name in log[-1]}
+        self._now = run, best, [columns]
+        run, best = (run, best) if self._mesh is None else from_mesh((run, best))
+        return Progress(run, History.of(jax.tree.map(np.copy, OrderedDict(columns))), best)
+
+    @property
+    def _held(self) -> Batch:
+        return self._validation and self._validation.resident
+
+    def _in_one_call(self, run: Run, epochs: int) -> tuple[Run, Columns]:
+        with using(self._mesh):
+            run, *results = self._take_stretch(run, self._resident, self._held, epochs)
+        (training, *validation), count = jax.device_get(results)
+        rows = _columns(training, count)
+        for tallies in validation:
+            rows |= _as_validation(_columns(tallies, count))
+        return run, rows
+
+    def _in_pieces(self, run: Run) -> tuple[Run, Columns]:
+        """One epoch. The device works on a piece while the host reads the next."""
+        total, pending = None, None
+        for piece in itertools.chain(self._data.pieces(self._plan, run), [None]):
+            if pending:
+                tallies, sound = jax.device_get(pending[0])
+                if not sound:
+                    return run, {"loss": np.zeros(0)}
+                total = jax.tree.map(operator.itemgetter(slice(pending[1])), tallies).after(total)
+            if piece:
+                batches = to_mesh(piece.batches, self._mesh, split=1)
+                with using(self._mesh):
+                    run, *results = self._take_piece(run, batches, piece.steps)
+                pending = results, piece.steps
+        assert total is not None
+        if not total.weight and not skips_non_finite(run.opt_state):
+            raise ValueError(f"{self._data.name}: the weights are all 0, expected some above 0")
+        with using(self._mesh):
+            run = replace(run, epoch=run.epoch + 1)
+        return run, {name: np.array([mean]) for name, mean in total.means().items()}
+
+
+def take_stretch(
+    plan: Plan, run: Run, data: Batch, validation: Batch | None, epochs: Array
+) -> tuple[Run, list[Tally], Array]:
+    """Up to `epochs` epochs: the last finite run, each epoch's tallies and how many finished.
+
+    One program serves any number of epochs, so how they are cut into stretches changes no bit.
+    """
+
+    @jax.jit  # so that it is traced once, for its shapes and for the loop
+    def epoch(run: Run) -> tuple[Run, list[Tally]]:
+        run, tally = take_epoch(plan, run, data)
+        if validation is None:
+            return run, [tally]
+        return run, [
+            tally,
+            tally_all(plan.model, BATCH_SIZE, run.eval_params, validation, run.mode()),
+        ]
+
+    def body(carry: Any) -> Any:
+        run, log, finished, _ = carry
+        new, tallies = epoch(run)
+        sound = is_sound(new, tallies[0])
+        return select(sound, new, run), _written(log, finished, tallies), finished + sound, sound
+
+    start = run, _blank(epoch.eval_shape(run)[1], STRETCH_EPOCHS), jnp.int32(0), jnp.array(True)
+    run, log, finished, _ = lax.while_loop(lambda c: c[3] & (c[2] < epochs), body, start)
+    return keep_whole((run, log, finished))  # type: ignore[no-any-return]
+
+
+def take_piece(plan: Plan, run: Run, batches: Batch, steps: Array) -> tuple[Run, Tally, Array]:
+    """A step on each of the first `steps` batches: the run, their tallies, and if all is finite."""
+
+    @jax.jit
+    def step(run: Run, index: Array) -> tuple[Run, Tally]:
+        return take_step(plan, run, jax.tree.map(lambda a: a[index], batches))
+
+    def body(index: Array, carry: Any) -> Any:
+        run, tally = step(carry[0], index)
+        return run, _written(carry[1], index, tally)
+
+    log = _blank(step.eval_shape(run, steps)[1], len(jax.tree.leaves(batches)[0]))
+    run, log = lax.fori_loop(0, steps, body, (run, log))
+    return keep_whole((run, log, is_sound(run, log)))  # type: ignore[no-any-return]
+
+
+def _blank(like: Tree, rows: int) -> Tree:
+    return jax.tree.map(lambda a: jnp.zeros(rows, a.dtype), like)
+
+
+def _written(log: Tree, row: Array, values: Tree) -> Tree:
+    return jax.tree.map(lambda column, value: column.at[row].set(value), log, values)
+
+
+def _columns(tallies: Tally, count: int) -> Columns:
+    return jax.tree.map(lambda a: a[:count].astype(float), tallies).means()  # type: ignore[no-any-return]
+
+
+def _as_validation(columns: Columns) -> Columns:
+    return {f"validation_{name}": column for name, column in columns.items()}
+
+
+def _validation_last(column: tuple[str, np.ndarray]) -> bool:
+    return column[0].startswith("validation_")
