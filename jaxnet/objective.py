@@ -225,9 +225,6 @@ def require_batch(name: str, batch: Batch) -> None:
         )
 
 
-require_pair = require_batch
-
-
 def total_weight(batch: Batch) -> Array | int:
     """How much a batch counts in a mean over several: Σw, or else its number of examples."""
     return widen(batch[2]).sum() if len(batch) == 3 else count_examples("batch", batch)

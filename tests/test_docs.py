@@ -71,6 +71,8 @@ def test_the_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, cap
     printed = None
     for kind, code in blocks(page):
         if kind == "python":
+            if "from flax import nnx" in code:  # it reaches into JAX, and lags behind a new release
+                pytest.importorskip("flax.nnx", exc_type=ImportError)
             exec(compile(code, page.name, "exec"), vars(module))
             printed = capsys.readouterr().out
         elif kind == "text":

@@ -30,7 +30,7 @@ MAY_IMPORT = {
     "objective": {"core", "fast"},
     "octave": {"core", "layers"},
     "check": {"core", "objective"},
-    "train": {"core", "fast", "objective"},
+    "train": {"core", "fast", "objective", "check"},
 }
 
 

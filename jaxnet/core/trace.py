@@ -122,13 +122,6 @@ def trace(
     return steps
 
 
-def named_layers(net: Layer) -> dict[str, Layer]:
-    """The layers of a network by full name. A lone layer goes by its kind."""
-    return {
-        p or snake_name(net): part for p, part in walk(net).items() if not part.named_children()
-    }
-
-
 def _watched(layer: Layer, watcher: Callable[[Layer, str], Layer], path: str = "") -> Layer:
     children = layer.named_children().items()
     inner = {name: _watched(child, watcher, join(path, name)) for name, child in children}

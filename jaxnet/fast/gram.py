@@ -82,15 +82,6 @@ def plan_blocks(
     return GramBlocks(net, _for_e(optimizer, name, w), name, steps)
 
 
-def gram_blocks(objective: Any, *args: Any) -> Any:
-    """`Objective.gram_blocks` under its earlier name."""
-    found = hasattr(objective, "gram_blocks") and objective.gram_blocks(*args)
-    if not found:
-        return None
-    object.__setattr__(found[1], "objective", found[0])
-    return found[1]
-
-
 @dataclass(frozen=True)
 class _Deferred(Layer):
     """A `Dense` whose "w" is e. Its input is x·w, x·Xᵀ and which rows of X the batch is."""

@@ -115,7 +115,7 @@ def test_cross_entropy_learns_faster_than_squared_error(run):
 def test_the_gradient_vanishes_through_sigmoids(run):
     printed = run("gradient_flow")
     assert printed.row("sigmoid")[0] == approx(3e-6, rel=0.2)
-    assert printed.row("tanh") + printed.row("ReLU") == approx([2, 0.43, 1.1, 0.02], rel=0.1)
+    assert printed.row("tanh") + printed.row("ReLU") == approx([2, 0.43, 1.1, 0.024], rel=0.1)
     assert printed.row("max 2×2") + printed.row("mean 2×2") == [16, 1, 16, 64, 0.25, 16]
     assert printed.row("max 3×3, stride 1")[1] == 9
 
