@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import SequenceKey
 
 from jaxnet.check.access.compiled import Subject, settings
 from jaxnet.check.access.pullbacks import Function, forward_mode, reverse_mode
 from jaxnet.check.engine import check
-from jaxnet.check.programs import jaxprs, names
+from jaxnet.check.programs import calls, jaxprs, names
 from jaxnet.check.programs.jaxprs import Equation, Jaxpr
 from jaxnet.check.programs.tape import Place, Step, Tape, Value, trace
 from jaxnet.check.reports.report import Report, Row, conclude, excuse, inexact_names
@@ -75,17 +74,19 @@ class _Auditor:
         uses: dict[Any, list[Step]] = {}
         rows = []
         for step in tape.steps:
-            if step.gradients and jaxprs.is_rule(step.equation):
-                uses.setdefault((step.equation, _wiring(step)), []).append(step)
-            elif step.gradients and not tape.entered[step.equation]:
+            if not any(map(np.size, jax.tree.leaves(step.gradients))):
+                continue
+            if jaxprs.is_rule(step.equation):
+                uses.setdefault((step.equation, calls.wiring(step)), []).append(step)
+            elif not tape.entered[step.equation]:
                 hint = _NOT_ENTERED.format(step.equation.primitive.name)
                 rows += _unchecked([step.equation], hint)
-        return [row for calls in uses.values() for row in self._rule(calls, tape)] + rows
+        return [row for steps in uses.values() for row in self._rule(steps, tape)] + rows
 
-    def _rule(self, calls: list[Step], tape: Tape) -> list[Row]:
+    def _rule(self, steps: list[Step], tape: Tape) -> list[Row]:
         """The worst row for each operand, over a sample of calls that are wired alike."""
-        name, function = names.rule_name(calls[0].equation), _alone(calls[0])
-        subjects, sample = (reverse_mode(function), forward_mode(function)), _sample(calls)
+        name, sample = names.rule_name(steps[0].equation), _sample(steps)
+        subjects = _modes(calls.alone(steps[0])[0])
         is_excused = not self.excused.isdisjoint(_aliases(name))
         rows: list[Row] = []
         for step in sample:
@@ -99,24 +100,19 @@ class _Auditor:
             if any(row.verdict == "wrong" for row in found):
                 break
         rows = _worst(rows, lambda row: row.path)
-        if len(sample) < len(calls) and not _fails(rows):
-            note = f"checked on {len(sample)} of {len(calls)} calls"
+        if len(sample) < len(steps) and not _fails(rows):
+            note = f"checked on {len(sample)} of {len(steps)} calls"
             rows = [replace(row, hint=row.hint or note) for row in rows]
         return rows
 
     def _call(self, name: str, subjects: Iterable[Subject], step: Step, tape: Tape) -> list[Row]:
         """One call alone, and if that fails, within the limits that the program sets it."""
-        sources = _wiring(step)[0]
-        floats = {i: step.arrays[i] for i in sources if i is not None}
-        fixed = {i: step.arrays[i] for i, source in enumerate(sources) if source is None}
         received = [value.cotangent for value in step.results if value.cotangent is not None]
-        rows = self._check(name, subjects, floats, fixed, received)
-        if _fails(rows) and all_finite(step.gradients) and (tied := _tied(step, tape.steps)):
-            function, entries = tied
-            modes = reverse_mode(function), forward_mode(function)
-            again = self._check(name, modes, entries, None, received) if entries else []
+        rows = self._check(name, subjects, *calls.alone(step)[1:], received)
+        if _fails(rows) and all_finite(step.gradients) and (call := calls.in_context(step, tape)):
+            again = self._check(name, _modes(call[0]), *call[1:], received) if call[1] else []
             if not _fails(again):
-                rows = [replace(row, index=None, hint=row.hint or _TIED) for row in again]
+                rows = [replace(row, hint=row.hint or _IN_CONTEXT) for row in again]
         # An operand that rightly gets no gradient at all is not worth a row beside the others.
         shown = [row for row in rows if row.verdict != "ok" or row.scale]
         return [_labelled(row, step) for row in shown or rows]
@@ -155,79 +151,22 @@ def _holds_live_rule(equation: Equation, is_live: bool) -> bool:
     return is_live and not jaxprs.is_rule(equation) and bool(jaxprs.rules_in([equation]))
 
 
-def _wiring(step: Step) -> tuple[tuple[int | None, ...], tuple[int, ...]]:
-    """For each live operand, the first place at which it is passed; and the results in use."""
-    sources = (step.operands.index(value) if value.is_live else None for value in step.operands)
-    return tuple(sources), tuple(i for i, v in enumerate(step.results) if v.cotangent is not None)
+def _modes(function: Function) -> list[Subject]:
+    return [reverse_mode(function), forward_mode(function)]
 
 
-def _alone(step: Step) -> Function:
-    """A call as a function of its live operands, with only the results that are in use."""
-    (sources, used), run = _wiring(step), step.operation.run
-    dtypes = {i: step.arrays[i].dtype for i in sources if i is not None}
-
-    def function(floats: dict[int, Any], fixed: dict[int, Any]) -> list[Any]:
-        _require(dtypes, floats)
-        results = run(*(fixed[i] if s is None else floats[s] for i, s in enumerate(sources)))
-        return [results[i] for i in used]
-
-    return function
-
-
-def _tied(step: Step, steps: list[Step]) -> tuple[Function, dict[int, Any]] | None:
-    """A call as a function of only what the program can move, and that, if it is any less.
-
-    An operand that is computed from the others, such as a matrix's factors, moves with them. An
-    entry that no tangent reaches, such as an empty slot of a buffer, stays where it is.
-    """
-    known, derived = {value for value in step.operands if value.is_live}, []
-    for earlier in steps[: steps.index(step)]:
-        live = {value for value in earlier.operands if value.is_live}
-        is_plain = not (live and jaxprs.is_rule(earlier.equation))
-        if is_plain and live <= known and not known.isdisjoint(earlier.operands):
-            derived.append(earlier)
-            known.update(earlier.results)
-    needed, recipe = set(step.operands), [step]
-    for earlier in reversed(derived):
-        if not needed.isdisjoint(earlier.results):
-            needed = needed.difference(earlier.results).union(earlier.operands)
-            recipe.insert(0, earlier)
-    free = {step.operands.index(value): value for value in needed if value.is_live}
-    moving = {i: np.flatnonzero(value.tangent) for i, value in free.items()}
-    if recipe == [step] and all(len(moving[i]) == value.array.size for i, value in free.items()):
-        return None
-    entries = {i: jnp.ravel(free[i].array)[at] for i, at in moving.items() if len(at)}
-
-    def function(floats: dict[int, Any], _: None) -> list[Any]:
-        _require({i: array.dtype for i, array in entries.items()}, floats)
-        arrays = {
-            free[i]: jnp.put(free[i].array, moving[i], x, inplace=False) for i, x in floats.items()
-        }
-        for link in recipe:
-            results = link.operation.run(*(arrays.get(v, v.array) for v in link.operands))
-            arrays.update(zip(link.results, results, strict=True))
-        return [arrays[value] for value in step.results if value.cotangent is not None]
-
-    return function, entries
-
-
-def _require(dtypes: dict[int, Any], floats: dict[int, Any]) -> None:
-    if any(floats[i].dtype != dtype for i, dtype in dtypes.items()):
-        raise TypeError("a traced rule takes only the dtypes that it was traced with")
-
-
-def _sample(calls: list[Step]) -> list[Step]:
+def _sample(steps: list[Step]) -> list[Step]:
     """Evenly spaced calls, and those with the highest, the lowest and the smallest operand."""
-    if len(calls) <= CALLS:
-        return calls
+    if len(steps) <= CALLS:
+        return steps
     scores = []
-    for step in calls:
+    for step in steps:
         x = np.concatenate(
             [np.ravel(v.array).real for v in step.operands if v.is_live], dtype=float
         )
         scores.append([side.max(initial=-np.inf) for side in (x, -x, -abs(x))])
-    spaced = np.linspace(0, len(calls) - 1, CALLS).astype(int)
-    return [calls[i] for i in np.union1d(spaced, np.argmax(scores, axis=0))]
+    spaced = np.linspace(0, len(steps) - 1, CALLS).astype(int)
+    return [steps[i] for i in np.union1d(spaced, np.argmax(scores, axis=0))]
 
 
 def _labelled(row: Row, step: Step) -> Row:
@@ -286,7 +225,7 @@ def _aliases(name: str) -> tuple[str, str]:
     return name.partition(" at ")[0], name
 
 
-_TIED = "checked for those changes of its operands that this program can make"
+_IN_CONTEXT = "checked for those changes of its operands that this program can make"
 _HOLDS_CULPRIT = "it does not pass, but it calls {}, which is wrong. Mend that first"
 _USED_UP = (
     "the function takes a derivative itself, and the rules that this uses up cannot be seen. "

@@ -105,16 +105,15 @@ def _differentiated(jaxpr: Jaxpr, arrays: list[Any], seed: int) -> tuple[Any, An
     tape, (floats, others) = Tape(_enters, seed), partition(arrays)
 
     def function(floats: list[Any]) -> Tree:
-        return partition(list(core.jaxpr_as_fun(jaxpr)(*combine(floats, others))))[0]
+        copies = map(jnp.copy, combine(floats, others))  # A jit inside may donate them.
+        return partition(list(core.jaxpr_as_fun(jaxpr)(*copies)))[0]
 
     results = function(floats)
     cotangents = tape.cotangents_for(results)
     try:
         return results, jax.vjp(function, floats)[1](cotangents), cotangents
-    except ValueError:
-        if not any(equation.primitive.name == "while" for equation in jaxprs.equations(jaxpr)):
-            raise
-        tangents = list(map(tape.noise, floats))  # A while loop allows only forward mode.
+    except ValueError:  # Some things, such as a while loop, allow only forward mode.
+        tangents = list(map(tape.noise, floats))
         return results, jax.jvp(function, [floats], [tangents])[1], cotangents
 
 

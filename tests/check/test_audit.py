@@ -304,11 +304,11 @@ def half_used_pair(error):
 def slot_writer(error):
     """The rule relies on each slot being empty, and so constant, before it is written."""
 
-    @partial(jax.custom_jvp, nondiff_argnums=(0,))
+    @partial(jax.custom_vjp, nondiff_argnums=(0,))
     def write(i, buffer, row):
         return buffer.at[i].set(row)
 
-    write.defjvp(lambda i, xs, ts: (write(i, *xs), ts[0].at[i].add(ts[1])))
+    write.defvjp(lambda *args: (write(*args), None), lambda i, _, g: (g, g[i]))
     return lambda x: write(0 if error else 1, write(0, jnp.zeros((2, 3)), x[0]), x[1])
 
 
@@ -407,3 +407,30 @@ def test_leaves_are_named_after_parameters():
     rows = jn.audit(jax.vmap(lambda x: affine(2, x, {"gain": X[0] * 0 + x[::-1]})), X).rows
     assert [row.leaf for row in rows] == ["signal", "params['gain']"]
     assert [row.leaf for row in jn.audit(own_primitive(0), X).rows] == ["base"]
+
+
+def test_a_matrix_stays_symmetric_only_if_the_program_keeps_it_so():
+    @jax.custom_vjp
+    def lower(matrix):
+        return jnp.tril(matrix, -1).sum()
+
+    lower.defvjp(lambda m: (lower(m), None), lambda _, g: (g * (1 - jnp.eye(3)) / 2,))
+    assert blamed(lambda x: lower(x @ x.T), X) == set()
+    assert blamed(lower, X @ X.T) == {"lower"}
+
+
+def test_a_staircase_before_a_wrong_rule_does_not_freeze_its_operand():
+    @jax.custom_vjp
+    def rounded(x):
+        return jnp.round(x)
+
+    rounded.defvjp(lambda x: (rounded(x), None), lambda _, g: (g,))
+    report = jn.audit(lambda x: bad_above_ten(rounded(x)), 99 * X, inexact="rounded", raises=False)
+    assert verdicts(report) == {"rounded": "inexact", "bad_above_ten": "wrong"}
+
+
+def test_empty_and_donated_operands():
+    counted = jax.jit(lambda count: count + 1, donate_argnums=0)
+    count = jnp.ones(4, int)
+    assert jn.audit(lambda x, n: good(x[:0]).sum() + good(x * counted(n)).sum(), X, count)
+    assert not count.is_deleted()

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxnet.check.programs.operations import pull, push
-from jaxnet.check.programs.tape import Step, Value
+from jaxnet.check.programs.tape import Step, Value, typed
 from jaxnet.core.trees import is_inexact
 
 Mask: TypeAlias = NDArray[np.bool_]
@@ -172,13 +172,13 @@ def _reached(found: list[Any], arrays: list[Any], sent: list[Mask]) -> list[Mask
 
 
 def _poisoned(mask: Mask, like: Any) -> Any:
-    return np.where(mask, np.nan, 0).astype(like.dtype) if is_inexact(like) else None
+    return typed(np.where(mask, np.nan, 0), like) if is_inexact(like) else None
 
 
 def cleaned(array: Any) -> Any:
     """The array with 1 for each entry that is not finite."""
     bad = not_finite(array)
-    return np.where(bad, 1, array).astype(array.dtype) if bad.any() else array
+    return typed(np.where(bad, 1, array), array) if bad.any() else array
 
 
 def _both(masks: Sequence[Mask], arrays: Sequence[Any]) -> list[Mask]:

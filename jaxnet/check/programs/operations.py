@@ -28,6 +28,10 @@ class Operation:
 
 def operation_of(equation: Equation, shard_map: Equation | None) -> Operation:
     """An equation as a pure function. It takes a ref's contents, and returns them as results."""
+    if donated := equation.params.get("donated_invars"):  # A tape needs its arrays again.
+        equation = equation.replace(
+            params=equation.params | {"donated_invars": (False,) * len(donated)}
+        )
     refs = [i for i, atom in enumerate(equation.invars) if is_ref(atom.aval)]
 
     def run(*arrays: Any) -> list[Any]:
@@ -75,6 +79,15 @@ def on_shards(
         run, mesh=params["mesh"], in_specs=ins, out_specs=outs, axis_names=axes, check_vma=typed
     )
     return Operation((operation, params["mesh"], ins, outs, typed), jax.jit(whole))
+
+
+def plain(operation: Operation) -> Operation:
+    """The operation with its rules taken out."""
+
+    def run(*arrays: Any) -> list[Any]:
+        return jaxprs.without_rules(jax.make_jaxpr(operation.run)(*arrays))(*arrays)
+
+    return Operation((plain, operation), run)
 
 
 def is_ref(aval: Any) -> bool:

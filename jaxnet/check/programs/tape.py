@@ -11,7 +11,15 @@ from jax.extend import core
 
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.programs.jaxprs import Equation, Jaxpr
-from jaxnet.check.programs.operations import Operation, is_ref, on_shards, operation_of, pull, push
+from jaxnet.check.programs.operations import (
+    Operation,
+    is_ref,
+    on_shards,
+    operation_of,
+    plain,
+    pull,
+    push,
+)
 from jaxnet.core.trees import Tree, combine, is_array, is_inexact, partition, refill
 
 PIECES = 32
@@ -73,6 +81,12 @@ class Step:
         return [value.array for value in self.operands]
 
 
+def typed(array: Any, like: Any) -> Any:
+    """A NumPy array with the dtype and the sharding of `like`."""
+    sharding = like.sharding if getattr(like, "committed", False) else None
+    return jax.device_put(np.asarray(array).astype(like.dtype), sharding)
+
+
 def trace(f: Callable[..., Tree], args: tuple[Tree, ...]) -> tuple[Jaxpr, list[tuple[str, Any]]]:
     """The jaxpr of `f(*args)`, and the name and value of each array that it takes."""
     # Beside arrays, a Python float is a setting, on which `f` may branch.
@@ -105,10 +119,7 @@ class Tape:
 
     def noise(self, like: Any) -> Any:
         """Random floats of the same type as `like`, or None if it holds no floats."""
-        if not is_inexact(like):
-            return None
-        drawn = np.asarray(self._rng.normal(size=np.shape(like))).astype(like.dtype)
-        return jax.device_put(drawn, like.sharding if getattr(like, "committed", False) else None)
+        return typed(self._rng.normal(size=np.shape(like)), like) if is_inexact(like) else None
 
     def cotangents_for(self, results: Sequence[Any]) -> list[Any]:
         """1 for a scalar, as `jax.grad` sends, and random numbers for an array."""
@@ -138,31 +149,50 @@ class Tape:
 
     def pull_back(self, results: Sequence[Value], cotangents: Sequence[Any]) -> None:
         """Send cotangents from the results to every value that they depend on."""
-        _accumulate(results, cotangents)
+        arrived = self.send_back(_added({}, results, cotangents), keep=True)
+        for argument, cotangent in arrived.items():
+            argument.cotangent = cotangent
+
+    def send_back(self, cotangents: dict[Value, Any], keep: bool = False) -> dict[Value, Any]:
+        """What reaches the arguments of these cotangents. With `keep`, the steps record theirs."""
         for step in reversed(self.steps):
-            received = [value.cotangent for value in step.results]
-            if any(cotangent is not None for cotangent in received):
+            if any(value in cotangents for value in step.results):
+                received = [cotangents.pop(value, None) for value in step.results]
                 live = [value.tangent for value in step.operands]
                 try:
-                    step.gradients = pull(step.operation, step.arrays, live, received)
+                    gradients = pull(step.operation, step.arrays, live, received)
                 except Exception:  # It has no reverse mode, and what lies before it still counts.
-                    step.gradients = list(map(self.noise, live))
-                _accumulate(step.operands, step.gradients)
+                    gradients = list(map(self.noise, live))
+                _added(cotangents, step.operands, gradients)
+                if keep:
+                    step.gradients = gradients
+                    for value, cotangent in zip(step.results, received, strict=True):
+                        value.cotangent = cotangent
+        return cotangents
 
     def _step(self, operation: Operation, operands: list[Value], place: Place) -> list[Value]:
         arrays, tangents = [v.array for v in operands], [v.tangent for v in operands]
-        live, results = any(value.is_live for value in operands), None
-        if live and operation not in self._without_jvp:
-            try:
-                results, tangents = push(operation, arrays, tangents)
-            except Exception:  # As with any custom_vjp, every float that it gives may move.
-                self._without_jvp.add(operation)
-        if results is None:
-            results = operation.run(*arrays)
-            tangents = [self.noise(result) if live else None for result in results]
-        values = list(map(Value, results, tangents))
+        if not any(value.is_live for value in operands):
+            values = list(map(Value, operation.run(*arrays)))
+        elif pushed := self._pushed(operation, arrays, tangents):
+            values = list(map(Value, *pushed))
+        else:  # JAX takes every float from a custom_vjp to be live. Its function shows what moves.
+            if not (pushed := self._pushed(plain(operation), arrays, tangents)):
+                results = operation.run(*arrays)
+                pushed = results, list(map(self.noise, results))
+            results, moved = pushed
+            zeros = jax.tree.map(jnp.zeros_like, partition(list(results))[0])
+            values = list(map(Value, results, combine(moved, zeros)))
         self.steps.append(Step(operation, operands, values, place))
         return values
+
+    def _pushed(self, operation: Operation, arrays: list[Any], tangents: list[Any]) -> Any:
+        """What `push` gives, or None if the operation has no forward mode."""
+        try:
+            return None if operation in self._without_jvp else push(operation, arrays, tangents)
+        except Exception:
+            self._without_jvp.add(operation)
+            return None
 
     def _equation(self, equation: Equation, operands: list[Any], place: Place) -> list[Any]:
         name = equation.primitive.name
@@ -267,10 +297,11 @@ def _constant(array: Any, place: Place) -> Value:
     return Value(jnp.stack([array] * (1 if params["check_vma"] else int(np.prod(sizes))), -1))
 
 
-def _accumulate(values: Sequence[Value], gradients: Sequence[Any]) -> None:
+def _added(sums: dict[Value, Any], values: Sequence[Value], gradients: Sequence[Any]) -> Any:
     for value, gradient in zip(values, gradients, strict=True):
         if value.is_live and gradient is not None:
-            value.cotangent = gradient if value.cotangent is None else value.cotangent + gradient
+            sums[value] = sums[value] + gradient if value in sums else gradient
+    return sums
 
 
 def _select(going: Any, new: Any, old: Any) -> list[Any]:
