@@ -1,8 +1,10 @@
 """Neural networks with hand-written gradients, and a checker for any gradient in JAX."""
+# ruff: noqa: F405
 
 from jaxnet import octave
 from jaxnet.check.audit import audit
-from jaxnet.check.functions import check_grad, check_jvp, check_vjp
+from jaxnet.check.finite import check_finite
+from jaxnet.check.functions import check_grad, check_jvp, check_rule, check_vjp
 from jaxnet.check.networks import check_layer, check_objective
 from jaxnet.check.numerical import NumericalEstimate, numerical_estimate, numerical_grad
 from jaxnet.check.reports.report import GradientError, Report, Row
@@ -32,16 +34,20 @@ from jaxnet.objective import Objective
 from jaxnet.train import *  # noqa: F403
 
 __all__ = [
+    "AutodiffLayer",
     "BatchNorm",
     "BinaryCrossEntropy",
     "Chain",
     "CheckpointError",
+    "Concatenate",
+    "Container",
     "Conv",
     "CrossEntropy",
     "Dense",
     "Descent",
     "DivergenceError",
     "Dropout",
+    "EarlyStopping",
     "Flatten",
     "Gelu",
     "GradientError",
@@ -72,13 +78,19 @@ __all__ = [
     "Softmax",
     "SoftmaxCrossEntropy",
     "Stateful",
+    "Sum",
+    "Summary",
     "Tanh",
+    "Tied",
+    "accuracy",
     "audit",
     "chain",
+    "check_finite",
     "check_grad",
     "check_jvp",
     "check_layer",
     "check_objective",
+    "check_rule",
     "check_vjp",
     "cost_function",
     "custom_vjp",
@@ -91,5 +103,7 @@ __all__ = [
     "octave",
     "predict",
     "save",
+    "summary",
     "symmetric_uniform",
+    "tie",
 ]

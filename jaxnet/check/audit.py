@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.tree_util import SequenceKey
 
-from jaxnet.check.access.compiled import Subject, settings
-from jaxnet.check.access.pullbacks import Function, forward_mode, reverse_mode
+from jaxnet.check.access.compiled import Function, Subject, settings
+from jaxnet.check.access.pullbacks import forward_mode, reverse_mode
 from jaxnet.check.engine import check
 from jaxnet.check.programs import calls, jaxprs, names
 from jaxnet.check.programs.jaxprs import Equation, Jaxpr
@@ -123,7 +123,6 @@ class _Auditor:
         """Rows by the first mode that the rule allows, since JAX cannot transpose every one."""
         usable = all_finite(received) and any(map(np.any, received))
         options: dict[str, Any] = {"rtol": self.rtol, "received": received if usable else None}
-        options = {}  # The engine is about to take these.
         errors = []
         for subject in subjects:
             try:

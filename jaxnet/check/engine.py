@@ -2,61 +2,102 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import keystr
 
-from jaxnet.check.access.compiled import Subject
-from jaxnet.check.access.layout import Leaf, Vector
-from jaxnet.check.access.point import Site, own_site, wide_site
-from jaxnet.check.reports.hints import Evidence, hint
+from jaxnet.check.access.compiled import Subject, optional
+from jaxnet.check.access.layout import Leaf
+from jaxnet.check.access.point import Point, RuleError, point_as_run, widest_point
+from jaxnet.check.finite import births_in_gradient, births_in_results
+from jaxnet.check.reports import tolerances
 from jaxnet.check.reports.report import Row
-from jaxnet.check.slopes.differences import length
-from jaxnet.check.verdicts.judge import Finding, Judge
+from jaxnet.check.reports.rows import Answer, row_of
+from jaxnet.check.verdicts import cotangents, solvers
+from jaxnet.check.verdicts.as_run import AsRun
+from jaxnet.check.verdicts.cotangents import Cotangent
+from jaxnet.check.verdicts.formula import Formula
+from jaxnet.check.verdicts.gradients import Gradients
 from jaxnet.check.verdicts.values import disagreement
 from jaxnet.core.trees import Tree, is_traced
+from jaxnet.core.validate import require_number
+
+REPEATS = 3
+"""How often the function is called again to see that it gives the same values."""
 
 
 def check(
-    name: str, subject: Subject, args: Tree, fixed: Tree, seed: int, batch_size: int | None = None
+    name: str,
+    subject: Subject,
+    args: Tree,
+    fixed: Tree,
+    seed: int,
+    batch_size: int | None = None,
+    *,
+    rtol: float | None = None,
+    received: list[Any] | None = None,
 ) -> list[Row]:
-    """One row for each leaf of `args`, a tree of floats, or one that says why there are none."""
+    """One row for each leaf of `args`, a tree of floats, or one that says why there are none.
+
+    `received` is a cotangent that the rule really gets, with an array for each float output.
+    """
     if is_traced((args, fixed)):
         raise TypeError("a check needs values, but got tracers: call it outside jit, vmap and grad")
+    if rtol is not None:
+        require_number("rtol", rtol, least=0)
     if not any(np.size(leaf) for leaf in jax.tree.leaves(args)):
         return [Row("inconclusive", name, hint="there is nothing to check: no input is a float")]
     with np.errstate(all="ignore"):
-        own = own_site(subject, args, fixed)
-        if obstacle := _obstacle(own):
+        as_run = point_as_run(subject, args, fixed)
+        if obstacle := _obstacle(as_run):
             return [Row("inconclusive", name, hint=obstacle)]
-        sharp = wide_site(own, args) or own
-        if row := disagreement(name, own, sharp):
-            return [row]
+        usual = (
+            np.ones(len(as_run.y))
+            if received is None
+            else as_run.compiled.outputs.pack(received, dual=True)
+        )
+        _rehearse(as_run.weighted(usual))
+        wide = widest_point(as_run, args)
+        if words := disagreement(as_run, wide):
+            return [Row("wrong", name, leaf="output", hint=words)]
 
         rng = np.random.default_rng(seed)
-        rows: dict[int, Row] = {}
-        for cotangent, other in zip(_cotangents(own, rng), _cotangents(own, rng), strict=True):
-            here = own.weighted(cotangent)
-            judge = Judge(here, here if sharp is own else sharp.weighted(cotangent), other, rng)
-            for i, leaf in enumerate(own.machine.inputs.leaves):
-                if len(leaf.entries) and (i not in rows or rows[i].verdict != "wrong"):
-                    finding = judge.leaf(leaf)
-                    # One output alone may barely depend on a leaf, so it can only convict.
-                    if i not in rows or finding.verdict == "wrong":
-                        rows[i] = _row(name, judge, leaf, finding, batch_size)
-        return list(rows.values())
+        start, main = Gradients(as_run, wide, rng), cotangents.mixed(as_run, rng)
+        tried = [main, *cotangents.others(as_run, main)]
+        if received is not None and usual.any() and np.isfinite(usual).all():
+            real = cotangents.sendable("as received", as_run, usual)
+            # A solver may rely on what its program sends, as for a singular system.
+            solves = solvers.iterates(as_run.compiled.rule)
+            main, tried = (real, [real]) if solves else (main, [real, *tried])
+
+        def rows(leaves: list[Leaf], rtol: float) -> list[Row]:
+            answers = _answers(replace(start, rtol=rtol), leaves, tried, main)
+            return [row_of(name, leaf, answers[leaf], batch_size) for leaf in leaves]
+
+        leaves = [leaf for leaf in as_run.compiled.inputs.leaves if len(leaf.entries)]
+        found = dict(zip(leaves, rows(leaves, rtol or 0), strict=True))
+        found = {
+            leaf: _with_birthplace(row, as_run.weighted(main.values)) for leaf, row in found.items()
+        }
+        if solvers.samples(wide.compiled.function):
+            found = {leaf: tolerances.of_sampler(row) for leaf, row in found.items()}
+        if rtol is None:
+            return list(
+                (found | tolerances.of_solver(found, start.weighted(main.values), rows)).values()
+            )
+        return [tolerances.within(row, rtol) for row in found.values()]
 
 
-def _obstacle(own: Site) -> str:
+def _obstacle(point: Point) -> str:
     """Why no gradient can be judged here, if so."""
-    if not len(own.y):
+    if not len(point.y):
         return "there is nothing to check: no output is a float"
-    if np.isnan(own.x).any():
+    if np.isnan(point.x).any():
         return "the input holds NaN. Check at a finite point"
-    if np.isnan(own.y).any() or not np.isfinite(own.y).any():
+    if np.isnan(point.y).any() or not np.isfinite(point.y).any():
         return "the function's value is NaN or infinite here. Check at a point inside its domain"
-    if not all(np.array_equal(own.output(own.x), own.y) for _ in range(3)):
+    if not all(np.array_equal(point.output(point.x), point.y) for _ in range(REPEATS)):
         return (
             "the function gives different values on each call. Fix its random key or seed, and "
             "choose deterministic kernels"
@@ -64,48 +105,74 @@ def _obstacle(own: Site) -> str:
     return ""
 
 
-def _cotangents(own: Site, rng: np.random.Generator) -> Iterator[Vector]:
-    """A random cotangent, then its part for each of a few outputs, lest one drown another.
-
-    No entry is near 0, and the signs are mixed. A lone number is negative, since mistakes tend
-    to be right for a positive one. Infinite outputs, such as masked logits, get 0.
-    """
-    outputs = own.machine.outputs
-    signs = rng.choice([-1, 1], outputs.size)
-    signs[0] = -1
-    cotangent = signs * rng.uniform(0.5, 1.5, outputs.size) * np.isfinite(own.y)
-    yield (cotangent := outputs.rounded(cotangent).astype(np.float64))
-    for leaf in outputs.leaves if 1 < len(outputs.leaves) <= 4 else ():
-        alone = np.zeros_like(cotangent)
-        alone[leaf.span] = cotangent[leaf.span]
-        yield alone
+def _rehearse(point: Point) -> None:
+    """Run the rule on an ordinary cotangent. What it raises then is the user's to see."""
+    try:
+        point.gradient(point.compiled.rule)
+    except RuleError as error:
+        raise (error.__cause__ or error) from None
 
 
-def _row(name: str, judge: Judge, leaf: Leaf, finding: Finding, batch_size: int | None) -> Row:
-    entry, trial = finding.entry, finding.trial
-    # For a scalar function, show its gradient itself.
-    unit = float(judge.own.cotangent[0]) if len(judge.own.y) == 1 else 1.0
-    claim = judge.gradients.own if finding.verdict == "ok" else finding.claim
-    hand, true, words = claim.values[leaf.span], judge.autodiff[leaf.span], finding.reason
-    coarser = max(0, claim.tolerance[entry] - finding.claim.tolerance[entry])
-    row = Row(
-        finding.verdict,
-        name,
-        leaf.path,
-        keystr(leaf.path),
-        index=leaf.index(entry),
-        hand=float(claim.values[entry]) / unit + 0.0,
-        autodiff=float(judge.autodiff[entry]) / unit + 0.0,
-        numeric=trial.slope / unit + 0.0,
-        bound=(trial.bound + trial.kink + coarser) / abs(unit),
-        scale=float(np.abs(hand).max()) / abs(unit),
-        resolution=finding.resolution / abs(unit) if finding.verdict == "ok" else np.nan,
-        coverage=finding.coverage,
-    )
-    if finding.verdict == "wrong":
-        evidence = Evidence(judge, leaf, finding)
-        hand, true, words = evidence.hand, evidence.true, hint(evidence, batch_size)
-    if not 0 < length(true) < np.inf:
-        return replace(row, hint=words)
-    cosine = float((hand / (length(hand) or 1)) @ (true / length(true)))
-    return replace(row, hint=words, cosine=cosine, norm_ratio=length(hand) / length(true))
+def _with_birthplace(row: Row, point: Point) -> Row:
+    """A row whose gradient is not finite, with the line at which that was born."""
+    compiled, rule = point.compiled, point.compiled.rule
+    if row.index is None or np.isfinite(row.hand) or not (rule and rule.jaxpr):
+        return row
+    subject, args = compiled.subject, compiled.tree(compiled.inputs.unpack(point.x))
+    dy = compiled.outputs.unpack(point.cotangent, dual=True)
+    with optional("the birthplace of a NaN"):
+        if subject.primal:  # JAX differentiates it, so the forward line is known
+            births = births_in_gradient(
+                lambda a: subject.function(a, point.fixed), args, cotangents=dy
+            )
+        else:
+            births = births_in_results(lambda a: subject.pullback(a, point.fixed, dy), args)
+        return replace(row, hint=f"{row.hint}. It is born in {births[0].rule}: {births[0].hint}")
+    return row
+
+
+def _answers(
+    start: Gradients, leaves: list[Leaf], tried: list[Cotangent], main: Cotangent
+) -> dict[Leaf, list[Answer]]:
+    """Each leaf's answers, up to the first that is final."""
+    answers: dict[Leaf, list[Answer]] = {leaf: [] for leaf in leaves}
+    for cotangent in tried:
+        try:
+            for leaf, answer in _ask(start, leaves, cotangent, cotangent is main):
+                answers[leaf].append(answer)
+        except RuleError as error:
+            refusal = f"the rule raised on a cotangent like ({cotangent.name}): {error}"
+            for leaf in leaves:
+                answers[leaf].append(Answer("inconclusive", cotangent.name, refusal=refusal))
+        leaves = [leaf for leaf in leaves if not any(answer.is_final for answer in answers[leaf])]
+    return answers
+
+
+def _ask(
+    start: Gradients, leaves: list[Leaf], cotangent: Cotangent, thorough: bool
+) -> Iterator[tuple[Leaf, Answer]]:
+    """Both questions under one cotangent. Only the main one need show that a formula is right."""
+    if not leaves:
+        return
+    formula = Formula(start.weighted(cotangent.values))
+    sound = []
+    for leaf in leaves:
+        finding = (
+            formula.judge(leaf, thorough) if thorough or not formula.is_plainly_right else None
+        )
+        if finding and (thorough or finding.verdict != "inconclusive"):
+            yield leaf, Answer.of_formula(cotangent.name, formula, leaf, finding, thorough)
+        sound += [leaf] * (not finding or finding.verdict == "ok")
+
+    gradients = formula.gradients
+    variants: list[cotangents.Variant | None] = [None]
+    if thorough:
+        # A solver's tolerance may be absolute, and out of reach at another scale.
+        scaled = not solvers.iterates(gradients.as_run.compiled.rule)
+        variants += cotangents.variants(gradients.as_run, gradients.scale, gradients.rng, scaled)
+    for variant in variants:
+        run = AsRun(formula, variant)
+        for leaf in list(sound):
+            yield leaf, (answer := Answer.of_run(cotangent.name, run, leaf))
+            if answer.verdict == "wrong":
+                sound.remove(leaf)

@@ -1,20 +1,26 @@
-"""Checks of plain functions: a gradient function, a reverse-mode rule, a forward-mode rule."""
+"""Checks of plain functions: a gradient function, a bare pair, a reverse- or forward-mode rule."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import keystr
 
-from jaxnet.check.access.compiled import Subject, is_narrowed, trace
-from jaxnet.check.access.layout import combine, partition
-from jaxnet.check.access.pullbacks import Function, forward_mode, gradients_for, reverse_mode
+from jaxnet.check.access import pytorch
+from jaxnet.check.access.compiled import Subject, optional
+from jaxnet.check.access.pullbacks import (
+    Task,
+    as_called,
+    forward_mode,
+    of_pair,
+    of_transform,
+    reverse_mode,
+    scalar_function,
+)
 from jaxnet.check.engine import check
 from jaxnet.check.reports.report import Report, Row, conclude, excuse, inexact_names
-from jaxnet.core.trees import Tree
+from jaxnet.core.trees import Tree, combine, gradients_for, partition
 
 
 def check_grad(
@@ -23,6 +29,7 @@ def check_grad(
     params: Tree,
     *,
     reference: Callable[[Tree], Any] | None = None,
+    rtol: float | None = None,
     inexact: Iterable[str] = (),
     seed: int = 0,
     raises: bool = True,
@@ -32,16 +39,24 @@ def check_grad(
     Either may be NumPy code. The keyword arguments are those of `check_vjp`.
     """
     __tracebackhide__ = True
+    if pytorch.has_tensors(params):
+        raise TypeError(
+            "params holds PyTorch tensors, expected arrays; use check_vjp or check_rule"
+        )
     floats, others = partition(params)
 
     def gradient(floats: Tree, _: Tree, cotangents: list[Any]) -> list[Any]:
-        gradients = gradients_for("grad_f(params)", grad_f(combine(floats, others)), floats)
-        return [g * cotangents[0] for g in gradients]
+        params = combine(floats, others)
+        return [g * cotangents[0] for g in gradients_for("grad_f(params)", grad_f(params), params)]
 
     function = scalar_function(f, others)
     subject = Subject(function, gradient, reference and scalar_function(reference, others))
-    rows = check(_name(grad_f), subject, as_called(function, floats), None, seed)
-    return conclude(_labelled(rows, "params", inexact), raises)
+    rows = check(name_of(grad_f), subject, as_called(function, floats), None, seed, rtol=rtol)
+    (root,) = parameter_names(f, 1)
+    return conclude(
+        _labelled(rows, lambda path: (root + keystr(path), "params" + keystr(path)), inexact),
+        raises,
+    )
 
 
 def check_vjp(
@@ -49,11 +64,15 @@ def check_vjp(
     *args: Tree,
     order: int = 1,
     reference: Callable[..., Tree] | None = None,
+    rtol: float | None = None,
     inexact: Iterable[str] = (),
     seed: int = 0,
     raises: bool = True,
 ) -> Report:
     """Check whatever `jax.vjp` does for `f(*args)`, custom rules included.
+
+    Given PyTorch tensors, it checks what `torch.autograd` does, for the tensors and the outputs
+    that require a gradient.
 
     Args:
         f: A function from pytrees to a pytree. Leaves that are not floats are left alone.
@@ -61,8 +80,10 @@ def check_vjp(
         order: With 2, also check the derivative of the gradient.
         reference: A slow, trusted twin of `f`. Its values must match, and its gradient is the
             one to compare with.
-        inexact: Names, of the rule or of leaves as the report shows them, that differ on
-            purpose. They are measured and shown, and do not fail the check.
+        rtol: The error to accept, as a share of each leaf's gradient, such as a solver's
+            tolerance. The check fails unless it shows the rule to be within it.
+        inexact: Rules or leaves that differ on purpose, by name or as `args[0]`. They are
+            measured and shown, and do not fail the check.
         seed: The seed of the random cotangents and probes.
         raises: Whether to raise unless the verdict is ok.
 
@@ -70,8 +91,8 @@ def check_vjp(
         GradientError: The verdict is wrong or inconclusive.
     """
     __tracebackhide__ = True
-    rows = _check_transform(reverse_mode, f, args, order, reference, seed)
-    return conclude(_labelled(rows, "args", inexact), raises)
+    tasks = of_transform(reverse_mode, f, args, order, reference, seed)
+    return conclude(_rows(f, name_of(f), args, tasks, rtol, inexact, seed), raises)
 
 
 def check_jvp(
@@ -79,6 +100,7 @@ def check_jvp(
     *args: Tree,
     order: int = 1,
     reference: Callable[..., Tree] | None = None,
+    rtol: float | None = None,
     inexact: Iterable[str] = (),
     seed: int = 0,
     raises: bool = True,
@@ -89,73 +111,81 @@ def check_jvp(
     `check_vjp` covers larger inputs, for any `custom_jvp` that JAX can transpose.
     """
     __tracebackhide__ = True
-    rows = _check_transform(forward_mode, f, args, order, reference, seed)
-    return conclude(_labelled(rows, "args", inexact), raises)
+    if pytorch.has_tensors(args):
+        raise TypeError("args holds PyTorch tensors, expected arrays; check_vjp takes tensors")
+    tasks = of_transform(forward_mode, f, args, order, reference, seed)
+    return conclude(_rows(f, name_of(f), args, tasks, rtol, inexact, seed), raises)
 
 
-def scalar_function(f: Callable[[Tree], Any], others: Tree) -> Function:
-    """`f` on the float leaves of its argument, held to returning one real number."""
+def check_rule(
+    forward: Callable[..., Tree],
+    backward: Callable[..., Tree],
+    *args: Tree,
+    reference: Callable[..., Tree] | None = None,
+    rtol: float | None = None,
+    inexact: Iterable[str] = (),
+    seed: int = 0,
+    raises: bool = True,
+) -> Report:
+    """Check a bare pair of functions, written in NumPy, JAX or PyTorch.
 
-    def function(floats: Tree, _: Tree) -> Any:
-        value = f(combine(floats, others))
-        if isinstance(value, tuple | list | dict) or np.shape(value) or np.iscomplexobj(value):
-            came = jax.tree.map(lambda a: f"{jnp.result_type(a)}{list(np.shape(a))}", value)
-            raise ValueError(f"f returned {came}, expected a real scalar; check_vjp takes others")
-        return value
-
-    return function
-
-
-def as_called(function: Function, floats: Tree) -> Tree:
-    """The arguments in the dtypes that the function computes in: JAX's, unless it is NumPy code."""
-    arrays = jax.tree.map(jnp.asarray, floats)
-    if trace(function, arrays, None)[1] is None:
-        return floats
-    # Operators and methods alone, as in (w**2).sum(), suit both.
-    in_numpy = is_narrowed(floats) and not isinstance(function(floats, None), jax.Array)
-    return floats if in_numpy else arrays
+    `backward(dy, *args)` gives one gradient for each argument of `forward(*args)`, and anything,
+    such as None, for one that holds no floats. The keyword arguments are those of `check_vjp`.
+    """
+    __tracebackhide__ = True
+    tasks = [of_pair(forward, backward, args, reference)]
+    return conclude(_rows(forward, name_of(backward), args, tasks, rtol, inexact, seed), raises)
 
 
-def _check_transform(
-    mode: Callable[..., Subject],
+def name_of(f: Callable[..., Any]) -> str:
+    """What a report calls a function. A PyTorch `Function.apply` goes by its class."""
+    owner = getattr(f, "__self__", None)
+    return str(getattr(owner if isinstance(owner, type) else f, "__name__", type(f).__name__))
+
+
+def parameter_names(f: Callable[..., Any], count: int) -> list[str]:
+    """The names of a function's first parameters, or `args[i]` for those that have none."""
+    names: list[str] = []
+    with optional("the parameters' names"):  # compiled code has no signature
+        owner = getattr(f, "__self__", f)
+        is_torch = type(owner).__module__.startswith("torch.") or hasattr(owner, "named_buffers")
+        parameters = inspect.signature(getattr(owner, "forward", f) if is_torch else f).parameters
+        names = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        names = names[is_torch and names[:1] == ["ctx"] :]
+    return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
+
+
+def _rows(
     f: Callable[..., Tree],
+    name: str,
     args: tuple[Tree, ...],
-    order: int,
-    reference: Callable[..., Tree] | None,
+    tasks: list[Task],
+    rtol: float | None,
+    inexact: Iterable[str],
     seed: int,
 ) -> list[Row]:
-    if order not in (1, 2):
-        raise ValueError(f"order is {order!r}, expected 1 or 2")
-    floats, others = partition(args)
-    floats = jax.tree.map(jnp.asarray, floats)
-
-    def on_floats(f: Callable[..., Tree]) -> Function:
-        return lambda floats, _: f(*combine(floats, others))
-
-    def gradient_of(function: Function, mode: Callable[..., Subject]) -> Function:
-        def gradient(floats: Tree, _: Tree) -> Tree:
-            rng = np.random.default_rng(seed)
-            outputs = jax.tree.leaves(partition(function(floats, None))[0])
-            weights = [jnp.asarray(rng.integers(4, 12, y.shape) / 8, y.dtype) for y in outputs]
-            return mode(function).pullback(floats, None, weights)
-
-        return gradient
-
-    function, trusted = on_floats(f), reference and on_floats(reference)
-    rows = check(_name(f), mode(function, trusted), floats, None, seed)
-    if order == 2:
-        subject = mode(gradient_of(function, mode), trusted and gradient_of(trusted, reverse_mode))
-        rows += check(f"{_name(f)} (second order)", subject, floats, None, seed)
-    return rows
+    rows = []
+    for task, suffix in zip(tasks, ("", " (second order)"), strict=False):
+        rows += check(name + suffix, *task, seed, rtol=rtol)
+    names = parameter_names(f, len(args))
+    return _labelled(
+        rows, lambda path: (names[path[0].idx] + keystr(path[1:]), "args" + keystr(path)), inexact
+    )
 
 
-def _labelled(rows: list[Row], root: str, inexact: Iterable[str]) -> list[Row]:
-    rows = [
-        replace(row, leaf=root + keystr(row.path)) if row.index is not None else row for row in rows
+def _labelled(
+    rows: list[Row], spellings: Callable[[Any], tuple[str, str]], inexact: Iterable[str]
+) -> list[Row]:
+    """Rows whose leaves go by name, though `inexact` may also give them by position."""
+    known = [
+        (row.rule, *spellings(row.path))
+        if row.path or row.index is not None
+        else (row.rule, row.leaf)
+        for row in rows
     ]
-    names = inexact_names(inexact, [name for row in rows for name in (row.rule, row.leaf) if name])
-    return [excuse(row) if {row.rule, row.leaf} & names else row for row in rows]
-
-
-def _name(f: Callable[..., Any]) -> str:
-    return str(getattr(f, "__name__", type(f).__name__))
+    names = inexact_names(inexact, [name for aliases in known for name in aliases if name])
+    rows = [replace(row, leaf=aliases[1]) for row, aliases in zip(rows, known, strict=True)]
+    return [
+        excuse(row) if names.intersection(aliases) else row
+        for row, aliases in zip(rows, known, strict=True)
+    ]

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.check.access.compiled import settings, trace
-from jaxnet.check.access.layout import Leaf, Vector, partition
-from jaxnet.check.access.point import Site, own_site, wide_site
-from jaxnet.check.access.pullbacks import Function, reverse_mode
-from jaxnet.check.functions import as_called, scalar_function
+from jaxnet.check.access.compiled import Function, settings, trace
+from jaxnet.check.access.layout import Leaf, Vector
+from jaxnet.check.access.point import Point, point_as_run, widest_point
+from jaxnet.check.access.pullbacks import as_called, reverse_mode, scalar_function
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.slopes import ladder
-from jaxnet.core.trees import Tree, float_info, is_traced, refill
+from jaxnet.core.trees import Tree, float_info, is_traced, partition, refill
 
 _BATCH_ENTRIES = 2**20
 """A batch of evaluations holds at most this many parameters, or one copy of them."""
@@ -127,31 +126,33 @@ def _adaptive(function: Function, floats: Tree, sides: int) -> NumericalEstimate
             "choosing steps needs values: under jit or vmap, give numerical_grad an eps"
         )
     with np.errstate(all="ignore"):
-        own = own_site(reverse_mode(function), floats, None)
-        site = wide_site(own, floats) or own
-        inputs = site.machine.inputs
-        with settings(site.machine.wide):
-            point = site.machine.tree(inputs.unpack(site.x))
-            evaluate = partial(_evaluator(function, point), jax.tree.leaves(point))
+        as_run = point_as_run(reverse_mode(function), floats, None)
+        point = widest_point(as_run, floats, with_rule=False)
+        inputs = point.compiled.inputs
+        with settings(point.compiled.wide):
+            arguments = point.compiled.tree(inputs.unpack(point.x))
+            if (promoted := point.compiled.function).jaxpr and point is not as_run:
+                function = lambda floats, _: promoted.function(floats)[0]  # noqa: E731
+            evaluate = partial(_evaluator(function, arguments), jax.tree.leaves(arguments))
             results = np.zeros((3, inputs.size))
             for which, leaf in enumerate(inputs.leaves):
                 in_leaf = partial(evaluate, which)
                 for start in range(leaf.span.start, leaf.span.stop, _CHUNK):
                     entries = np.arange(start, min(start + _CHUNK, leaf.span.stop))
-                    results[:, entries] = _estimates(in_leaf, site, leaf, entries, sides)
+                    results[:, entries] = _estimates(in_leaf, point, leaf, entries, sides)
     shaped = ([row[leaf.span].reshape(leaf.shape) for leaf in inputs.leaves] for row in results)
     return NumericalEstimate(*(refill(floats, leaves) for leaves in shaped))
 
 
 def _estimates(
-    evaluate: Callable[..., Any], site: Site, leaf: Leaf, entries: Vector, sides: int
+    evaluate: Callable[..., Any], point: Point, leaf: Leaf, entries: Vector, sides: int
 ) -> Vector:
-    """Slope, bound and step by a short ladder, and by a full one where that is not sharp."""
-    eps, y = site.machine.eps, float(site.y[0])
-    rounding = float(site.rounding[0])
+    """Slope, bound and step by a short ladder, and by a full one where that is not wide."""
+    eps, y = point.compiled.eps, float(point.y[0])
+    rounding = float(point.rounding[0])
 
     def climb(entries: Vector, steps: Vector) -> Vector:
-        x = site.x[entries, None].astype(np.float64)
+        x = point.x[entries, None].astype(np.float64)
         points = np.array([x + steps, x - steps][:sides]).astype(leaf.dtype)
         where = np.broadcast_to(entries[:, None] - leaf.span.start, points.shape)
         values = np.asarray(evaluate(where.ravel(), points.ravel()), np.float64)
@@ -162,12 +163,12 @@ def _estimates(
         best = ladder.estimate(ladder.Samples(steps, quotients, changes == 0, rounding, size, eps))
         return np.array([best.slope, best.bound + best.kink, best.step])
 
-    sizes = site.sizes[entries, None].astype(np.float64)
-    results = climb(entries, np.maximum(sizes, site.typical(leaf)) * ladder.short_ladder(eps))
+    sizes = point.sizes[entries, None].astype(np.float64)
+    results = climb(entries, np.maximum(sizes, point.typical(leaf)) * ladder.short_ladder(eps))
     usual = np.nanmedian(np.abs(results[0])) if np.isfinite(results[0]).any() else 0
     blunt = ~(results[1] <= max(eps**0.5, 1e-7) * np.maximum(np.abs(results[0]), usual))
     if blunt.any():
-        reach = max(site.typical(leaf), 1) / np.clip(sizes[blunt].min(), eps**2, 1)
+        reach = max(point.typical(leaf), 1) / np.clip(sizes[blunt].min(), eps**2, 1)
         steps = sizes[blunt] * ladder.full_ladder(float(float_info(leaf.dtype).eps), reach)
         results[:, blunt] = climb(entries[blunt], steps)
     return results

@@ -145,7 +145,6 @@ def test_a_forward_rule_that_cannot_be_transposed():
     assert jn.audit(square, X, raises=False).verdict == "wrong"
 
 
-@pytest.mark.xfail(reason="the engine is about to promote traced rules")
 def test_a_small_fault_shows_in_float64():
     @jax.custom_vjp
     def exp(x):

@@ -59,12 +59,14 @@ def test_half_precision_sees_one_percent(dtype):
     assert jn.check_vjp(sine(1.01), X.astype(dtype), raises=False).verdict == "wrong"
 
 
-def test_rounding_on_purpose_inside_a_rule_is_no_fault():
+def test_a_rule_that_rounds_more_than_its_function_needs_an_rtol():
     def backward(g, a, b):
         g, a16, b16 = (v.astype(jnp.bfloat16) for v in (g, a, b))
         return (g @ b16.T).astype(a.dtype), (a16.T @ g).astype(b.dtype)
 
-    assert jn.check_vjp(with_rule(jnp.matmul, backward), X, X.T)
+    with pytest.raises(jn.GradientError, match="precision is lost"):
+        jn.check_vjp(with_rule(jnp.matmul, backward), X, X.T)
+    assert jn.check_vjp(with_rule(jnp.matmul, backward), X, X.T, rtol=0.02)
 
 
 def test_settings_are_unchanged_afterwards():

@@ -1,46 +1,61 @@
 """A function, its gradient rule and autodiff's gradient, compiled for one precision."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
-from jaxnet.check.access.layout import Layout, Vector, partition
+from jaxnet.check.access.layout import Layout
 from jaxnet.check.programs import jaxprs
-from jaxnet.core.trees import Tree, float_info
+from jaxnet.check.programs.promotion import at_least, promote
+from jaxnet.core.trees import Tree, cast_like, float_info, is_inexact, partition
+
+Function: TypeAlias = Callable[[Tree, Tree], Tree]
+"""`(args, fixed) -> output`, where `args` is a tree of floats and `fixed` is not differentiated."""
+
+Pullback: TypeAlias = Callable[[Tree, Tree, list[Any]], list[Any]]
+"""`(args, fixed, cotangents) -> gradients`, with an array for each float leaf of either side."""
+
+SINGLE, DOUBLE = (float(np.finfo(dtype).eps) for dtype in (np.float32, np.float64))
+
+_AS_WRITTEN = {"xla_allow_excess_precision": False}
+"""XLA may skip a rounding in one program and keep it in the next. A check keeps them all."""
 
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """What is to be checked. `args` is a tree of floats, and `fixed` is not differentiated.
+    """What is to be checked.
 
     Attributes:
-        function: `(args, fixed) -> output`.
-        pullback: `(args, fixed, cotangents) -> gradients`, the rule. Both are lists, with one
-            array for each float leaf of the output and of `args`.
+        function: The function.
+        pullback: Its rule.
         reference: A trusted twin of `function`, to differentiate in its place.
         primal: The output as it comes out while `function` is differentiated.
+        reference_pullback: The gradient of a reference that JAX cannot differentiate.
     """
 
-    function: Callable[[Tree, Tree], Tree]
-    pullback: Callable[[Tree, Tree, list[Any]], list[Any]]
-    reference: Callable[[Tree, Tree], Tree] | None = None
-    primal: Callable[[Tree, Tree], Tree] | None = None
-    _machines: dict[Any, "Machine"] = field(default_factory=dict)
+    function: Function
+    pullback: Pullback
+    reference: Function | None = None
+    primal: Function | None = None
+    reference_pullback: Pullback | None = None
+    _compiled: dict[Any, "Compiled"] = field(default_factory=dict, init=False)
 
-    def machine(self, args: Tree, fixed: Tree, *, wide: bool = False) -> "Machine":
+    def compiled(self, args: Tree, fixed: Tree) -> "Compiled":
         """The programs for arguments of these types, compiled once."""
         leaves, structure = jax.tree.flatten((args, fixed))
         types = tuple((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
-        key = (structure, types, wide, jnp.result_type(float))
-        if key not in self._machines:
-            self._machines[key] = Machine(self, args, fixed, wide)
-        return self._machines[key]
+        key = (structure, types, jnp.result_type(float))
+        if key not in self._compiled:
+            self._compiled[key] = Compiled(self, args, fixed)
+        return self._compiled[key]
 
 
 def settings(wide: bool) -> AbstractContextManager[Any]:
@@ -54,10 +69,34 @@ def settings(wide: bool) -> AbstractContextManager[Any]:
     return stack
 
 
+@contextmanager
+def optional(what: str) -> Iterator[None]:
+    """Try something that users' code may refuse in any way. The cause goes to the log."""
+    callbacks = logging.getLogger("jax._src.callback")  # it prints what a callback raises
+    callbacks.addFilter(silence := lambda _: False)
+    try:
+        yield
+    except Exception:
+        logging.getLogger("jaxnet").debug("the check does without %s", what, exc_info=True)
+    finally:
+        callbacks.removeFilter(silence)
+
+
 def is_narrowed(tree: Tree) -> bool:
     """Whether JAX would round any of these floats to fewer bits."""
     floats = jax.tree.leaves(partition(tree)[0])
     return any(jnp.result_type(a) != getattr(a, "dtype", type(a)) for a in floats)
+
+
+def widened(tree: Tree, floor: Any = np.float64) -> Tree:
+    """The tree with no float narrower than `floor`."""
+
+    def widen(leaf: Any) -> Any:
+        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        return array.astype(at_least(array.dtype, floor))
+
+    with settings(wide=floor == np.float64):
+        return jax.tree.map(lambda leaf: widen(leaf) if is_inexact(leaf) else leaf, tree)
 
 
 def trace(function: Callable[..., Any], *example: Any) -> tuple[Any, jaxprs.Jaxpr | None]:
@@ -66,127 +105,178 @@ def trace(function: Callable[..., Any], *example: Any) -> tuple[Any, jaxprs.Jaxp
     NumPy code cannot be traced, and a trace would freeze a function that draws its own random
     numbers. Each wrapper is new, so that no cache can answer for code that has since changed.
     """
-    if is_narrowed(example):
-        return function, None
-    jitted = jax.jit(lambda *args: function(*args))
-    try:
-        jaxpr = jitted.trace(*example).jaxpr
-        again = jax.make_jaxpr(lambda *args: function(*args))(*example)
-    except Exception:  # a real fault will raise again when the function is called
-        return function, None
-    return (jitted, jaxpr) if jaxprs.same_constants(jaxpr, again) else (function, None)
+    with optional("a trace"):  # a real fault will raise again when the function is called
+        if not is_narrowed(example):
+            jitted = jax.jit(lambda *args: function(*args), compiler_options=_AS_WRITTEN)
+            jaxpr = jitted.trace(*example).jaxpr
+            again = jax.make_jaxpr(lambda *args: function(*args))(*example)
+            if jaxprs.same_constants(jaxpr, again):
+                return jitted, jaxpr
+    return function, None
 
 
+@dataclass(frozen=True)
 class Program:
-    """A function from lists of arrays to a list of arrays, compiled if it allows.
+    """A function on lists of arrays, its trace if it has one, and whether it needs float64."""
 
-    Attributes:
-        jaxpr: Its trace, if there is one.
-        eps: The relative rounding error of the coarsest dtype that it is seen to use.
-    """
-
-    def __init__(self, function: Callable[..., Tree], example: tuple[Any, ...], wide: bool) -> None:
-        self.wide = wide
-        with settings(wide):
-            self.function, self.jaxpr = trace(function, *example)
-        if wide and self.is_foreign:
-            raise TypeError("foreign code may read a float64 buffer as another dtype")
-        self.result = self(*example)
-        dtypes = [leaf.dtype for leaf in Layout(self.result).leaves]
-        dtypes += jaxprs.narrowed_dtypes(self.jaxpr) if self.jaxpr else []
-        self.eps = max((float(float_info(dtype).eps) for dtype in dtypes), default=0.0)
-
-    @property
-    def is_foreign(self) -> bool:
-        return self.jaxpr is not None and jaxprs.calls_foreign_code(self.jaxpr)
+    function: Callable[..., Tree]
+    jaxpr: jaxprs.Jaxpr | None
+    wide: bool
 
     def __call__(self, *args: Any) -> Tree:
         with settings(self.wide):
             return jax.block_until_ready(self.function(*args))
 
+    def promoted(self) -> "Program":
+        """The same trace in float64. Code without a trace follows the dtype of its arguments."""
+        if self.jaxpr is None:
+            return self
+        with settings(wide=True):
+            jaxpr = promote(self.jaxpr)
 
-class Machine:
-    """A subject at the user's precision or, if `wide`, in float64. It works on vectors."""
+        def run(*args: Any) -> Any:
+            return jaxpr_as_fun(jaxpr)(*jax.tree.leaves(widened(args)))
 
-    def __init__(self, subject: Subject, args: Tree, fixed: Tree, wide: bool) -> None:
-        self.subject, self.wide = subject, wide
-        self.inputs = Layout(args)
+        return Program(jax.jit(run), jaxpr, wide=True)
+
+
+class Compiled:
+    """A subject's programs for arguments of given types. By default, as the user runs them."""
+
+    def __init__(
+        self, subject: Subject, args: Tree, fixed: Tree, wide: bool = False, trusted: bool = False
+    ) -> None:
+        self.subject, self.wide, self.trusted = subject, wide, trusted
+        self.args, self.fixed, self.inputs = args, fixed, Layout(args)
         self._kinds = [_kind(leaf) for leaf in jax.tree.leaves(args)]
-        self._example = (self.inputs.unpack(self.inputs.pack(jax.tree.leaves(args))), fixed)
-        function = subject.reference if wide and subject.reference else subject.function
-        self.value = Program(self._on_leaves(function), self._example, wide)
-        self.outputs = Layout(self.value.result)
-        self.eps = max(
-            self.value.eps, *(float(float_info(a.dtype).eps) for a in self.inputs.leaves)
-        )
+        with settings(wide):
+            self._example = (self.inputs.unpack(self.inputs.pack(jax.tree.leaves(args))), fixed)
+        self._widenings: dict[Any, Widened] = {}
+
+    @cached_property
+    def function(self) -> Program:
+        """The function or, if `trusted`, its reference."""
+        function = self.subject.reference if self.trusted else None
+        return self._program(self._on_leaves(function or self.subject.function))
 
     @cached_property
     def rule(self) -> Program | None:
-        """The rule. In the user's own precision it must run, and its errors are the user's."""
-
-        def pullback(leaves: list[Any], fixed: Tree, cotangents: list[Any]) -> list[Any]:
-            return self.subject.pullback(self.tree(leaves), fixed, cotangents)
-
-        if self.wide:
-            return self._attempt(pullback)
-        return Program(pullback, (*self._example, self._ones()), self.wide)
+        """The rule. As the user runs it, it is always there, and its errors are the user's."""
+        return self._gradient_program(self.subject.pullback)
 
     @cached_property
     def primal(self) -> Program | None:
         """The function as its custom rules compute it, if it may have any."""
-        jaxpr = self.value.jaxpr
+        jaxpr = self.function.jaxpr
         if self.subject.primal is None or (jaxpr and not jaxprs.rules_in(jaxpr.eqns)):
             return None
-        return Program(self._on_leaves(self.subject.primal), self._example, self.wide)
+        return self._program(self._on_leaves(self.subject.primal))
 
     @cached_property
     def autodiff(self) -> Program | None:
-        """The gradient of the reference, or of the function with its custom rules taken out."""
-        return self.differentiate(stops=True)
+        """The gradient of the function with its custom rules taken out, or of the reference."""
+        if self.subject.reference and not self.trusted:
+            return Compiled(self.subject, self.args, self.fixed, self.wide, True).autodiff
+        if self.subject.reference_pullback:
+            return self._tried(lambda: self._gradient_program(self.subject.reference_pullback))
+        return self.differentiate(jaxprs.without_rules)
 
-    def differentiate(self, stops: bool) -> Program | None:
-        """`autodiff`, which unless `stops` also sees through `stop_gradient`."""
-        if self.subject.reference is None and self.value.jaxpr is None:
+    def differentiate(self, rewrite: Callable[[jaxprs.Jaxpr], Any]) -> Program | None:
+        """The gradient of the function that `rewrite` makes of the trace, if JAX can take it."""
+        if (jaxpr := self.function.jaxpr) is None:
             return None
-
-        def plain(leaves: list[Any], fixed: Tree) -> list[Any]:
-            if self.subject.reference:
-                return jax.tree.leaves(self._on_leaves(self.subject.reference)(leaves, fixed))
-            return jaxprs.without_rules(self.value.jaxpr, stops)(*leaves, *jax.tree.leaves(fixed))
 
         def pullback(leaves: list[Any], fixed: Tree, cotangents: list[Any]) -> list[Any]:
-            outputs, back = jax.vjp(lambda leaves: plain(leaves, fixed), leaves)
-            pairs = zip(cotangents, outputs, strict=True)
-            return list(back([jnp.asarray(c, y.dtype) for c, y in pairs])[0])
+            y, back = jax.vjp(lambda a: rewrite(jaxpr)(*a, *jax.tree.leaves(fixed)), leaves)
+            return list(back(cast_like(cotangents, y))[0])
 
-        return self._attempt(pullback)
+        jitted = jax.jit(pullback, compiler_options=_AS_WRITTEN)
+        return self._tried(lambda: Program(jitted, None, self.function.wide))
 
-    def output(self, x: Vector, fixed: Tree, program: Program | None = None) -> Vector:
-        """The function's value, by `self.value` unless given `self.primal`."""
-        result = (program or self.value)(self.inputs.unpack(x), fixed)
-        return self.outputs.pack(jax.tree.leaves(result))
+    def widened(self, traced_in: Any, runs_in: Any) -> "Widened":
+        """The subject traced anew in one dtype, or not if that is None, and run in another."""
+        if (traced_in, runs_in) not in self._widenings:
+            source = self
+            if traced_in or self.subject.reference:
+                args, fixed = widened((self.args, self.fixed), traced_in or np.float16)
+                source = Compiled(self.subject, args, fixed, traced_in == np.float64, trusted=True)
+            self._widenings[traced_in, runs_in] = Widened(source, runs_in)
+        return self._widenings[traced_in, runs_in]
 
-    def gradient(self, program: Program, x: Vector, fixed: Tree, cotangent: Vector) -> Vector:
-        """What `self.rule` or `self.autodiff` gives."""
-        cotangents = self.outputs.unpack(cotangent, dual=True)
-        return self.inputs.pack(program(self.inputs.unpack(x), fixed, cotangents), dual=True)
+    @cached_property
+    def outputs(self) -> Layout:
+        """The layout of the output's float leaves."""
+        return Layout(self.function(*self._example))
 
-    def _attempt(self, pullback: Callable[..., list[Any]]) -> Program | None:
-        try:
-            return Program(pullback, (*self._example, self._ones()), self.wide)
-        except Exception:  # this witness is not to be had, and the others must do
-            return None
-
-    def _ones(self) -> list[Any]:
-        return self.outputs.unpack(np.ones(self.outputs.size))
+    @cached_property
+    def eps(self) -> float:
+        """The precision of the coarsest dtype that the function is seen to compute in."""
+        jaxpr = self.function.jaxpr
+        leaves = [*self.inputs.leaves, *(jaxpr.out_avals if jaxpr else self.outputs.leaves)]
+        dtypes = [*(leaf.dtype for leaf in leaves), *(rounded_to(jaxpr) if jaxpr else ())]
+        return max(float(float_info(dtype).eps) for dtype in dtypes)
 
     def tree(self, leaves: list[Any]) -> Tree:
         """The arguments, from their leaves."""
         typed = (kind(leaf) for kind, leaf in zip(self._kinds, leaves, strict=True))
         return self.inputs.structure.unflatten(typed)
 
-    def _on_leaves(self, function: Callable[[Tree, Tree], Tree]) -> Callable[..., Tree]:
+    def _program(self, function: Callable[..., Tree], *more: Any) -> Program:
+        with settings(self.wide):
+            return Program(*trace(function, *self._example, *more), self.wide)
+
+    def _gradient_program(self, pullback: Any) -> Program:
+        jaxpr = self.function.jaxpr
+        return self._program(
+            lambda leaves, fixed, cotangents: pullback(self.tree(leaves), fixed, cotangents),
+            list(jaxpr.out_avals) if jaxpr else self._ones(),
+        )
+
+    def _tried(self, make: Callable[[], Any]) -> Program | None:
+        """A gradient program, if it can be made and runs."""
+        with optional("one of its witnesses"):
+            program: Program = make()
+            program(*self._example, self._ones())
+            return program
+        return None
+
+    def _ones(self) -> list[Any]:
+        with settings(self.wide):
+            return self.outputs.unpack(np.ones(self.outputs.size))
+
+    def _on_leaves(self, function: Function) -> Callable[..., Tree]:
         return lambda leaves, fixed: partition(function(self.tree(leaves), fixed))[0]
+
+
+class Widened(Compiled):
+    """The programs of `source`, which are never run as they are, in a wider dtype."""
+
+    def __init__(self, source: Compiled, dtype: Any) -> None:
+        args, fixed = widened((source.args, source.fixed), dtype)
+        super().__init__(source.subject, args, fixed, dtype == np.float64, trusted=True)
+        self.source = source
+
+    @cached_property
+    def function(self) -> Program:
+        return self.source.function.promoted()
+
+    @cached_property
+    def rule(self) -> Program | None:
+        return self._tried(lambda: self.source.rule and self.source.rule.promoted())
+
+
+def rounded_to(jaxpr: jaxprs.Jaxpr) -> Iterator[Any]:
+    """The dtypes to which floats are rounded on the way."""
+    for equation in jaxprs.equations(jaxpr):
+        if equation.primitive.name == "convert_element_type":
+            before, after = equation.invars[0].aval, equation.outvars[0].aval
+            floats = is_inexact(before) and is_inexact(after) and not before.weak_type
+            if floats and after.dtype.itemsize < before.dtype.itemsize:
+                yield after.dtype
+        elif equation.primitive.name == "reduce_precision":
+            bits = equation.params["mantissa_bits"]
+            dtypes = map(np.dtype, (np.float64, np.float32, np.float16, jnp.bfloat16))
+            yield min(dtypes, key=lambda dtype: abs(float_info(dtype).nmant - bits))
 
 
 def _kind(leaf: Any) -> Callable[[Any], Any]:

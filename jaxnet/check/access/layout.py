@@ -10,28 +10,13 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxnet.core.trees import Tree, float_info, is_inexact
+from jaxnet.core.trees import Tree, float_info
 
 Vector: TypeAlias = NDArray[Any]
 Path: TypeAlias = tuple[Any, ...]
 
 
-def partition(tree: Tree) -> tuple[Tree, Tree]:
-    """The tree with only its float leaves, and the tree with only the others."""
-    return (
-        jax.tree.map(lambda leaf: leaf if is_inexact(leaf) else None, tree),
-        jax.tree.map(lambda leaf: None if is_inexact(leaf) else leaf, tree),
-    )
-
-
-def combine(floats: Tree, others: Tree) -> Tree:
-    """The inverse of `partition`."""
-    return jax.tree.map(
-        lambda a, b: b if a is None else a, floats, others, is_leaf=lambda leaf: leaf is None
-    )
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Leaf:
     """Where one array lies in the vector. A complex number takes two places."""
 
@@ -39,6 +24,7 @@ class Leaf:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     span: slice
+    sharding: Any  # how it is spread over a mesh, or None
 
     @property
     def is_complex(self) -> bool:
@@ -69,8 +55,8 @@ class Layout:
         shapes = [np.shape(leaf) for _, leaf in found]
         sizes = [math.prod(s) * (1 + (d.kind == "c")) for s, d in zip(shapes, dtypes, strict=True)]
         self.leaves = [
-            Leaf(path, shape, dtype, slice(end - size, end))
-            for (path, _), shape, dtype, size, end in zip(
+            Leaf(path, shape, dtype, slice(end - size, end), _sharding(leaf))
+            for (path, leaf), shape, dtype, size, end in zip(
                 found, shapes, dtypes, sizes, accumulate(sizes), strict=True
             )
         ]
@@ -97,7 +83,8 @@ class Layout:
             part = vector[leaf.span]
             if leaf.is_complex:
                 part = part[::2] + (-1j if dual else 1j) * part[1::2]
-            arrays.append(part.astype(leaf.dtype, copy=False).reshape(leaf.shape))
+            array = part.astype(leaf.dtype, copy=False).reshape(leaf.shape)
+            arrays.append(jax.device_put(array, leaf.sharding) if leaf.sharding else array)
         return arrays
 
     def rounded(self, vector: Vector) -> Vector:
@@ -117,3 +104,31 @@ class Layout:
             info = float_info(leaf.dtype)
             gaps[leaf.span] = gaps[leaf.span] * float(info.eps) + float(info.tiny)
         return gaps
+
+
+def largest_finite(values: Vector) -> float:
+    """The size of the largest finite entry, or 0 if there is none."""
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
+
+
+def length(vector: Vector) -> float:
+    """The Euclidean length, without overflow or underflow."""
+    peak = float(np.abs(vector).max(initial=0))
+    return peak * float(np.sqrt(((vector / peak) ** 2).sum())) if 0 < peak < np.inf else peak
+
+
+def relative_error(gaps: Vector, sizes: Vector) -> float:
+    """Some errors beside some sizes: by the largest of each or by length, whichever is worse."""
+    return float(
+        np.fmax(np.divide(gaps.max(), sizes.max()), np.divide(length(gaps), length(sizes)))
+    )
+
+
+def rms(vector: Vector) -> float:
+    """The root of the mean square."""
+    return length(vector) / math.sqrt(max(len(vector), 1))
+
+
+def _sharding(leaf: Any) -> Any:
+    sharding = getattr(leaf, "sharding", None)
+    return sharding if isinstance(sharding, jax.NamedSharding) else None

@@ -1,23 +1,40 @@
-"""The point at which a check happens."""
+"""The point at which a check happens, as the user runs it and in the widest dtype to be had."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxnet.check.access.compiled import Machine, Program, Subject, settings
-from jaxnet.check.access.layout import Leaf, Vector
-from jaxnet.core.trees import Tree, is_inexact
+from jaxnet.check.access.compiled import (
+    DOUBLE,
+    SINGLE,
+    Compiled,
+    Program,
+    Subject,
+    optional,
+    settings,
+    widened,
+)
+from jaxnet.check.access.layout import Leaf, Vector, largest_finite
+from jaxnet.check.programs import jaxprs, loops
+from jaxnet.core.trees import Tree
+
+SAMPLE = 4096
+"""A median is taken over about this many entries."""
+
+
+class RuleError(Exception):
+    """The user's rule raised an exception, which is this one's cause."""
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class Point:
     """The scalar Φ(x) = cotangent · f(x) near one point, at one precision."""
 
-    machine: Machine
+    compiled: Compiled
     fixed: Tree
     x: Vector
     y: Vector
@@ -25,24 +42,38 @@ class Site:
 
     def output(self, x: Vector) -> Vector:
         """f(x), or NaN where f refuses an `x` outside its domain."""
-        try:
-            return self.machine.output(x, self.fixed)
-        except Exception:
-            return np.full_like(self.y, np.nan)
+        with optional("a value outside the domain"):
+            return self.value(self.compiled.function, x)
+        return np.full_like(self.y, np.nan)
+
+    def value(self, program: Program, x: Vector) -> Vector:
+        """What `compiled.function` or `compiled.primal` gives."""
+        with settings(self.compiled.wide):
+            result = program(self.compiled.inputs.unpack(x), self.fixed)
+        return self.compiled.outputs.pack(jax.tree.leaves(result))
 
     def gradient(
-        self, program: Program, x: Vector | None = None, cotangent: Vector | None = None
+        self, program: Program | None, x: Vector | None = None, cotangent: Vector | None = None
     ) -> Vector:
-        """What the machine's `rule` or `autodiff` gives here, or at a point nearby."""
-        cotangent = self.cotangent if cotangent is None else cotangent
-        if x is None:
-            return self.machine.gradient(program, self.x, self.fixed, cotangent)
-        try:
-            return self.machine.gradient(program, x, self.fixed, cotangent)
-        except Exception:  # outside the domain
-            return np.full(len(x), np.nan)
+        """What a rule or autodiff gives. It is NaN if there is none, or if `x` is refused."""
+        inputs, outputs = self.compiled.inputs, self.compiled.outputs
 
-    def weighted(self, cotangent: Vector) -> "Site":
+        def at(program: Program, x: Vector) -> Vector:
+            with settings(self.compiled.wide):
+                dy = outputs.unpack(self.cotangent if cotangent is None else cotangent, dual=True)
+                return inputs.pack(program(inputs.unpack(x), self.fixed, dy), dual=True)
+
+        if program and x is None:
+            try:
+                return at(program, self.x)
+            except Exception as error:
+                raise RuleError(f"{type(error).__name__}: {error}") from error
+        if program and x is not None:
+            with optional("a gradient outside the domain"):
+                return at(program, x)
+        return np.full(len(self.x), np.nan)
+
+    def weighted(self, cotangent: Vector) -> "Point":
         """The same point under another cotangent."""
         return replace(self, cotangent=cotangent)
 
@@ -50,11 +81,15 @@ class Site:
         """The size of a usual entry of a leaf, which stands in where an entry is 0."""
         return self._typical[leaf.span.start]
 
+    def nudge(self, rng: np.random.Generator) -> Vector:
+        """A random direction that moves each entry by about its own size, up or down."""
+        return np.asarray(away_from_zero(rng.uniform(-1, 1, len(self.x))) * self.sizes)
+
     @cached_property
     def sizes(self) -> Vector:
         """The scale on which each entry varies. An infinite entry cannot move, and gets 0."""
         sizes = np.where(np.isfinite(self.x), np.abs(self.x), 0)
-        for leaf in self.machine.inputs.leaves:
+        for leaf in self.compiled.inputs.leaves:
             sizes[leaf.span][self.x[leaf.span] == 0] = self.typical(leaf)
         return sizes
 
@@ -66,72 +101,90 @@ class Site:
     @cached_property
     def rounding(self) -> Vector:
         """How far rounding each output once can move Φ."""
-        gaps = self.machine.outputs.spacing(np.nan_to_num(self.y, posinf=0, neginf=0))
+        gaps = self.compiled.outputs.spacing(np.nan_to_num(self.y, posinf=0, neginf=0))
         return gaps * np.abs(self.cotangent)
 
     @cached_property
     def _typical(self) -> dict[int, float]:
         typical = {}
-        for leaf in self.machine.inputs.leaves:
-            sample = np.abs(self.x[leaf.span][:: 1 + len(self.x[leaf.span]) // 4096])
+        for leaf in self.compiled.inputs.leaves:
+            sample = np.abs(self.x[leaf.span][:: 1 + len(self.x[leaf.span]) // SAMPLE])
             sample = sample[(sample > 0) & (sample < np.inf)]
             typical[leaf.span.start] = float(np.median(sample)) if len(sample) else 1.0
         return typical
 
 
-def own_site(subject: Subject, args: Tree, fixed: Tree) -> Site:
-    """The point in the user's own precision, with a cotangent of ones."""
-    return _site(subject.machine(args, fixed), args, fixed)
+def point_as_run(subject: Subject, args: Tree, fixed: Tree) -> Point:
+    """The point in the user's own dtypes, with a cotangent of ones."""
+    return point_in(subject.compiled(args, fixed), args, fixed)
 
 
-def wide_site(own: Site, args: Tree) -> Site | None:
-    """The same point in float64, if that gains precision and is still the same function."""
-    subject = own.machine.subject
-    narrow = any(_wider(leaf.dtype) != leaf.dtype for leaf in own.machine.inputs.leaves)
-    if not (narrow or subject.reference):
-        return None
-    try:
-        with settings(wide=True):
-            args, fixed = jax.tree.map(widened, (args, own.fixed))
-        wide = _site(subject.machine(args, fixed, wide=True), args, fixed)
-    except Exception:  # it allows only its own dtype
-        return None
-    if subject.reference:
-        return wide
-    untouched = wide.machine.value.jaxpr is None and np.array_equal(wide.y, own.y)
-    return wide if same_output(own, wide) and not untouched else None
+def point_in(compiled: Compiled, args: Tree, fixed: Tree) -> Point:
+    """The point for the given programs."""
+    x = compiled.inputs.pack(jax.tree.leaves(args))
+    point = Point(compiled, fixed, x, np.zeros(0), np.ones(compiled.outputs.size))
+    return replace(point, y=point.value(compiled.function, x))
 
 
-def same_output(own: Site, other: Site) -> bool:
-    """Whether two sites' outputs share at least half the digits of the user's precision."""
-    ours, theirs = own.machine.outputs.leaves, other.machine.outputs.leaves
+def widest_point(as_run: Point, args: Tree, with_rule: bool = True) -> Point:
+    """The same point at the best precision at which it is still the same function.
+
+    A way that also runs the rule is preferred. If there is no way, this is `as_run` itself.
+    """
+    found = []
+    for traced_in, runs_in in _widenings(as_run.compiled):
+        with optional(f"a run in {np.dtype(runs_in)}"):
+            compiled = as_run.compiled.widened(traced_in, runs_in)
+            traced = compiled.source.function.jaxpr is not None
+            if runs_in == np.float64 if traced else traced_in == runs_in:
+                wide = point_in(compiled, args, widened(as_run.fixed, runs_in))
+                if _is_same_function(as_run, wide, retraced=traced_in is not None):
+                    found.append(wide)
+                    if not with_rule or compiled.rule:
+                        return wide
+    return found[0] if found else as_run
+
+
+def away_from_zero(uniform: Vector) -> Vector:
+    """Numbers from (−1, 1), moved so that their size is at least ½."""
+    return np.asarray((uniform + np.where(uniform < 0, -1, 1)) / 2)
+
+
+def _widenings(compiled: Compiled) -> Iterator[tuple[Any, Any]]:
+    """The dtypes to trace in and to run in, the best first. None keeps the user's own trace."""
+    half, jaxpr = compiled.eps > SINGLE, compiled.function.jaxpr
+    if compiled.eps == DOUBLE and not (compiled.subject.reference or loops.iterates(jaxpr)):
+        return  # there is no precision to gain, and no loop to bound
+    # A trace in half precision has rounded its constants, but another would draw other numbers.
+    if half and not (jaxpr and any("random" in e.primitive.name for e in jaxprs.equations(jaxpr))):
+        yield np.float32, np.float64
+    yield None, np.float64
+    yield np.float64, np.float64
+    if half:
+        yield np.float32, np.float32
+
+
+def _is_same_function(as_run: Point, wide: Point, retraced: bool) -> bool:
+    """Code that ran anew must gain precision, and share half the digits of the user's output."""
+    if as_run.compiled.subject.reference:  # its values are compared later, for a row of their own
+        return True
+    ours, theirs = as_run.compiled.outputs.leaves, wide.compiled.outputs.leaves
     if [(a.shape, a.span) for a in ours] != [(a.shape, a.span) for a in theirs]:
         return False
-    for leaf in ours:
-        a, b = own.y[leaf.span], other.y[leaf.span]
-        if not np.allclose(a, b, rtol=0, atol=own.machine.eps**0.5 * largest_finite(b)):
-            return False
-    return True
+    if not retraced:
+        return bool(np.isfinite(wide.y[np.isfinite(as_run.y)]).all())
+    untouched = wide.compiled.function.jaxpr is None and wide.compiled.eps >= as_run.compiled.eps
+    share = as_run.compiled.eps**0.5
+    return not (untouched or _rounds_inside(as_run, wide)) and all(
+        np.allclose(as_run.y[a.span], wide.y[a.span], 0, share * largest_finite(wide.y[a.span]))
+        for a in ours
+    )
 
 
-def largest_finite(values: Vector) -> float:
-    """The size of the largest finite entry, or 0 if there is none."""
-    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
-
-
-def _site(machine: Machine, args: Tree, fixed: Tree) -> Site:
-    x = machine.inputs.pack(jax.tree.leaves(args))
-    y = machine.output(x, fixed)
-    return Site(machine, fixed, x, y, np.ones(len(y)))
-
-
-def _wider(dtype: Any) -> Any:
-    return np.dtype(np.complex128 if np.dtype(dtype).kind == "c" else np.float64)
-
-
-def widened(leaf: Any) -> Any:
-    """A float leaf in double precision. Call it where float64 is enabled."""
-    if not is_inexact(leaf):
-        return leaf
-    array = np.asarray(leaf).astype(_wider(np.asarray(leaf).dtype))
-    return jnp.asarray(array) if isinstance(leaf, jax.Array) else array
+def _rounds_inside(as_run: Point, wide: Point) -> bool:
+    """Whether untraced code returns wide numbers that it has computed in the narrow dtype."""
+    if wide.compiled.function.jaxpr is not None or not np.array_equal(wide.y, as_run.y):
+        return False
+    hair = as_run.compiled.eps / 16  # vanishes when it is rounded to the narrow dtype
+    moved = wide.output(wide.compiled.inputs.rounded(wide.x + hair * wide.sizes))
+    return np.array_equal(moved, wide.y)

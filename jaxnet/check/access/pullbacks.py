@@ -1,4 +1,4 @@
-"""JAX's two modes of differentiation, in the one form that the checker takes."""
+"""The ways in which users write a gradient, in the one form that the checker takes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.check.access.compiled import Subject
-from jaxnet.check.access.layout import partition
-from jaxnet.core.trees import Tree, mismatch, refill, widen
+from jaxnet.check.access import pytorch
+from jaxnet.check.access.compiled import Function, Subject, is_narrowed, trace
+from jaxnet.core.trees import Tree, cast_like, combine, gradients_for, partition, refill, widen
 
-Function: TypeAlias = Callable[[Tree, Tree], Tree]
-"""`(floats, fixed) -> output`."""
+Task: TypeAlias = tuple[Subject, Tree, Tree]
+"""A subject, the floats to differentiate and the fixed values."""
 
 FORWARD_LIMIT = 20_000
 """The most input entries that forward mode takes, since it runs once for each."""
@@ -24,8 +24,8 @@ def reverse_mode(function: Function, reference: Function | None = None) -> Subje
     """What `jax.vjp` gives."""
 
     def pullback(floats: Tree, fixed: Tree, cotangents: list[Any]) -> list[Any]:
-        _, back = jax.vjp(lambda floats: _float_outputs(function, floats, fixed), floats)
-        return jax.tree.leaves(back([jnp.asarray(c) for c in cotangents]))
+        y, back = jax.vjp(lambda floats: _float_outputs(function, floats, fixed), floats)
+        return jax.tree.leaves(back(cast_like(cotangents, y)))
 
     def primal(floats: Tree, fixed: Tree) -> Tree:
         return jax.vjp(lambda floats: _float_outputs(function, floats, fixed), floats)[0]
@@ -74,14 +74,115 @@ def forward_mode(function: Function, reference: Function | None = None) -> Subje
     return Subject(function, pullback, reference, primal)
 
 
-def gradients_for(name: str, gradients: Tree, floats: Tree) -> list[Any]:
-    """The gradients of the float leaves, from a tree that may hold anything for the others."""
-    given = dict(jax.tree.leaves_with_path(gradients))
-    wanted = jax.tree.leaves_with_path(floats)
-    if any(path not in given or np.shape(given[path]) != np.shape(a) for path, a in wanted):
-        problem = mismatch(name, gradients, floats)
-        raise ValueError(f"the gradient is not shaped like the parameters: {problem}")
-    return [given[path] for path, _ in wanted]
+def of_transform(
+    mode: Callable[..., Subject],
+    f: Callable[..., Tree],
+    args: tuple[Tree, ...],
+    order: int,
+    reference: Callable[..., Tree] | None,
+    seed: int,
+) -> list[Task]:
+    """What JAX in one of its modes, or PyTorch, does for `f`: a task for each order."""
+    if order not in (1, 2):
+        raise ValueError(f"order is {order!r}, expected 1 or 2")
+
+    def weight(i: int, shape: tuple[int, ...]) -> Any:
+        return np.random.default_rng([seed, i]).integers(4, 12, shape) / 8  # exact in any dtype
+
+    if pytorch.has_tensors(args):
+        graph, tasks = pytorch.Autograd(args), []
+        for _ in range(order):
+            twin = (graph.function(reference), None, graph.pullback(reference)) if reference else ()
+            tasks.append(
+                (Subject(graph.function(f), graph.pullback(f), *twin), graph.floats, graph.fixed)
+            )
+            f = pytorch.gradient_of(f, weight)
+            reference = reference and pytorch.gradient_of(reference, weight)
+        return tasks
+
+    floats, others = partition(args)
+
+    def on_floats(f: Callable[..., Tree]) -> Function:
+        return lambda floats, _: f(*combine(floats, others))
+
+    def gradient_of(function: Function, mode: Callable[..., Subject]) -> Function:
+        def gradient(floats: Tree, _: Tree) -> Tree:
+            outputs = enumerate(_float_outputs(function, floats, None))
+            weights = [jnp.asarray(weight(i, y.shape), y.dtype) for i, y in outputs]
+            return mode(function).pullback(floats, None, weights)
+
+        return gradient
+
+    function, trusted = on_floats(f), reference and on_floats(reference)
+    second = mode(gradient_of(function, mode), trusted and gradient_of(trusted, reverse_mode))
+    floats = jax.tree.map(jnp.asarray, floats)
+    return [(subject, floats, None) for subject in (mode(function, trusted), second)[:order]]
+
+
+def of_pair(
+    forward: Callable[..., Tree],
+    backward: Callable[..., Tree],
+    args: tuple[Tree, ...],
+    reference: Callable[..., Tree] | None,
+) -> Task:
+    """A function and `backward(dy, *args)`, on arrays or on tensors."""
+    floats, others = partition(pytorch.to_arrays(args))
+
+    def arguments(floats: Tree) -> Tree:
+        return pytorch.to_tensors(combine(floats, others), args)
+
+    def on_floats(f: Callable[..., Tree]) -> Function:
+        return lambda floats, _: pytorch.to_arrays(f(*arguments(floats)))
+
+    def pullback(floats: Tree, _: Tree, cotangents: list[Any]) -> list[Any]:
+        y = forward(*arguments(floats))
+        outputs, rest = partition(pytorch.to_arrays(y))
+        # Complex gradients follow the convention of the framework that they are written in.
+        turn = np.conj if pytorch.has_tensors(args) else lambda array: array.copy()
+        dy = combine(refill(outputs, map(turn, cotangents)), jax.tree.map(lambda _: None, rest))
+        dy = jax.tree.map(lambda a, b: pytorch.to_tensors(a, b), dy, y, is_leaf=lambda a: a is None)
+        given = pytorch.to_arrays(backward(dy, *arguments(floats)))
+        alone = len(args) == 1 and not (isinstance(given, tuple | list) and len(given) == 1)
+        given = (given,) if alone or not isinstance(given, tuple | list) else tuple(given)
+        return list(
+            map(
+                turn,
+                map(
+                    _as_array, gradients_for("backward(dy, *args)", given, combine(floats, others))
+                ),
+            )
+        )
+
+    function = on_floats(forward)
+    subject = Subject(function, pullback, reference and on_floats(reference))
+    return subject, as_called(function, floats), None
+
+
+def scalar_function(f: Callable[[Tree], Any], others: Tree) -> Function:
+    """`f` on the float leaves of its argument, held to returning one real number."""
+
+    def function(floats: Tree, _: Tree) -> Any:
+        value = f(combine(floats, others))
+        if isinstance(value, tuple | list | dict) or np.shape(value) or np.iscomplexobj(value):
+            came = jax.tree.map(lambda a: f"{jnp.result_type(a)}{list(np.shape(a))}", value)
+            raise ValueError(f"f returned {came}, expected a real scalar; check_vjp takes others")
+        return value
+
+    return function
+
+
+def as_called(function: Function, floats: Tree) -> Tree:
+    """The arguments in the dtypes that the function computes in: JAX's, unless it is NumPy code."""
+    arrays = jax.tree.map(jnp.asarray, floats)
+    if trace(function, arrays, None)[1] is None:
+        return floats
+    # Operators and methods alone, as in (w**2).sum(), suit both.
+    outputs = jax.tree.leaves(function(floats, None)) if is_narrowed(floats) else ()
+    return floats if outputs and not any(isinstance(y, jax.Array) for y in outputs) else arrays
+
+
+def _as_array(value: Any) -> Any:
+    return value if isinstance(value, jax.Array) else np.asarray(value)
 
 
 def _float_outputs(function: Function, floats: Tree, fixed: Tree) -> list[Any]:

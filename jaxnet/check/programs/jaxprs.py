@@ -9,8 +9,6 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxnet.core.trees import is_inexact
-
 Jaxpr: TypeAlias = Any
 """A jaxpr, with or without its constants. JAX 0.10 has a class for each, and 0.12 has one."""
 
@@ -82,16 +80,6 @@ def differentiates(jaxpr: Jaxpr) -> bool:
         or (not is_rule(equation) and any(map(differentiates, programs_in(equation))))
         for equation in jaxpr.eqns
     )
-
-
-def narrowed_dtypes(jaxpr: Jaxpr) -> Iterator[Any]:
-    """The dtypes to which floats are rounded on the way."""
-    for equation in equations(jaxpr):
-        if equation.primitive.name == "convert_element_type":
-            before, after = equation.invars[0].aval, equation.outvars[0].aval
-            floats = is_inexact(before) and is_inexact(after) and not before.weak_type
-            if floats and after.dtype.itemsize < before.dtype.itemsize:
-                yield after.dtype
 
 
 def same_constants(first: Jaxpr, second: Jaxpr) -> bool:

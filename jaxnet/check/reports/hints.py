@@ -4,112 +4,70 @@ Each hint is a hypothesis that is tested against the numbers, and offered only i
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import partial
 
+import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxnet.check.access.layout import Leaf, Vector
-from jaxnet.check.slopes.differences import Direction, Line, axis, length
-from jaxnet.check.verdicts.judge import Finding, Judge
-from jaxnet.check.verdicts.trial import try_claim
+from jaxnet.check.access.compiled import optional, rounded_to, settings, widened
+from jaxnet.check.access.layout import Vector, length
+from jaxnet.check.access.point import point_in
+from jaxnet.check.programs import jaxprs, names
+from jaxnet.check.programs.paths import with_cut
+from jaxnet.check.reports.evidence import Evidence
+from jaxnet.check.slopes.differences import Direction, Line
+from jaxnet.check.slopes.measure import CLEAR
+from jaxnet.core.trees import float_info
 
-
-class Evidence:
-    """One leaf's claimed gradient beside the true one.
-
-    Attributes:
-        entries: Where the truth is known: everywhere by autodiff, or on a sample by differences.
-        hand: The rule's values at those entries.
-        true: The true ones.
-        margin: How far apart the two may be.
-    """
-
-    def __init__(self, judge: Judge, leaf: Leaf, finding: Finding) -> None:
-        self.judge, self.leaf, self.finding, self.claim = judge, leaf, finding, finding.claim
-        self.values = self.claim.values[leaf.span]
-        truth = judge.autodiff[finding.entry]
-        if np.isfinite(truth) and not finding.trial.excludes(truth):
-            self.entries = leaf.entries[np.isfinite(judge.autodiff[leaf.span])]
-            self.true = judge.autodiff[self.entries]
-            self.margin = self.claim.tolerance[self.entries]
-        else:
-            sample = judge.rng.permutation(leaf.entries[judge.own.sizes[leaf.span] > 0])
-            self.entries = np.union1d(sample[: judge.budget // 8], [finding.entry])
-            trials = [
-                finding.trial
-                if entry == finding.entry
-                else try_claim(judge.sharp, self.claim, axis(entry), judge.around)
-                for entry in self.entries
-            ]
-            self.true = np.nan_to_num([trial.slope for trial in trials])
-            self.margin = np.array([trial.bound + trial.kink for trial in trials])
-        self.hand = self.claim.values[self.entries]
-
-    @cached_property
-    def smooth(self) -> Vector:
-        """The known entries that are not on a kink."""
-        return ~self.judge.around.jumps[self.entries]
-
-    @cached_property
-    def off(self) -> Vector:
-        """The known entries that are wrong."""
-        off = (np.abs(self.hand - self.true) > self.margin) & self.smooth
-        return np.asarray(off | (self.entries == self.finding.entry))
-
-    def explains(self, guess: Vector, factor: float = 1) -> bool:
-        """Whether `guess` is the true gradient at every known entry."""
-        return bool((np.abs(guess - self.true) <= self.margin * (1 + factor))[self.smooth].all())
-
-    def rule(self, cotangent: Vector) -> Vector:
-        """The rule's gradient for this leaf under another cotangent."""
-        return self.claim.site.gradient(self.claim.rule, cotangent=cotangent)[self.leaf.span]
-
-    def unchanged_by(self, cotangent: Vector) -> bool:
-        """Whether the rule gives the very same gradient under another cotangent."""
-        return bool(np.array_equal(self.rule(cotangent), self.values))
-
-    def right_for_only(self, part: Vector) -> bool:
-        """Whether the rule heeds only this part of the cotangent, and is right for it."""
-        claim, site = replace(self.claim, site=self.claim.site.weighted(part)), self.judge.sharp
-        return (
-            self.unchanged_by(part)
-            and try_claim(site.weighted(part), claim, axis(self.finding.entry), None).verdict
-            == "ok"
-        )
-
-    @property
-    def output(self) -> Leaf | None:
-        """The function's output, if that is one real array."""
-        leaves = self.claim.site.machine.outputs.leaves
-        return leaves[0] if len(leaves) == 1 and not leaves[0].is_complex else None
+MOST_PATHS = 300
+"""A dropped term is looked for only in a function with at most this many equations."""
 
 
 def hint(evidence: Evidence, batch_size: int | None) -> str:
     """The first hypothesis that holds, in words."""
+    tests: list[Callable[[Evidence], str]] = [
+        *(_not_linear, _not_finite, _stopped, _at_kink, _precision_lost, _all_zero),
+        *(_cotangent_unused, partial(_factor, batch_size=batch_size), _zeros, _not_summed),
+        *(_transposed, _diagonal, _dropped_term),
+    ]
     if evidence.finding.reason:
         return evidence.finding.reason
-    for test in (_not_finite, _stopped, _at_kink, _lost_in_rounding, _all_zero, _cotangent_unused):
-        if words := test(evidence):
-            return words
-    tests: list[Callable[[Evidence], str]] = [_first_row_only, _transposed, _diagonal, _zeros]
-    words = _factor(evidence, batch_size) or next(filter(None, (t(evidence) for t in tests)), "")
-    if not words and (joint := evidence.finding.joint):
-        return (
-            "no single entry shows it, but along one direction the rule gives the slope "
-            f"{joint.claimed:.6g} where differences give {joint.slope:.6g} ± {joint.bound:.1g}"
+    words = next(filter(None, (test(evidence) for test in tests)), "")
+    only_as_run = evidence.gradients.formula is not evidence.gradients.as_run
+    if (
+        only_as_run
+        and evidence.run
+        and not evidence.run.variant
+        and not words.startswith("precision")
+    ):
+        return f"the formula is right in float64, but not in {evidence.leaf.dtype}" + (
+            words and f": {words}"
         )
     return words
 
 
+def _not_linear(e: Evidence) -> str:
+    if not (e.run and (variant := e.run.variant)):
+        return ""
+    weight, part = variant.terms[0]
+    if np.array_equal(e.rule(part), e.gradients.hand[e.leaf.span]):
+        return _IGNORED
+    how = "gives NaN or infinity" if not np.isfinite(e.values).all() else "goes wrong"
+    if np.isfinite(e.values).all() and abs(e.finding.hand) < abs(e.finding.numeric.centre):
+        how = "clips it" if 0 < weight < 1 else "loses it" if weight > 1 else how
+    return (
+        f"the rule is not linear in the cotangent: it is right for one, but {how} when that one "
+        f"comes {variant.name}"
+    )
+
+
 def _not_finite(e: Evidence) -> str:
-    value = e.finding.trial.claimed
-    if math.isfinite(value):
+    if math.isfinite(value := e.finding.hand):
         return ""
     what = "NaN" if math.isnan(value) else "infinity"
-    if math.isfinite(e.judge.formula.values[e.finding.entry]):
+    if math.isfinite(e.formula.claimed[e.finding.entry]):
         return (
             f"the rule gives {what} in {e.leaf.dtype} but not in float64: an overflow or underflow"
         )
@@ -117,56 +75,65 @@ def _not_finite(e: Evidence) -> str:
 
 
 def _stopped(e: Evidence) -> str:
-    entry, trial, site = e.finding.entry, e.finding.trial, e.judge.sharp
-    agrees = abs(e.claim.values[entry] - e.judge.autodiff[entry]) <= e.claim.tolerance[entry]
-    if not agrees or e.judge.own.machine.subject.reference:
+    entry, wide, slope = e.finding.entry, e.gradients.wide, e.finding.numeric.centre
+    if e.run or e.formula.disputed[entry] or wide.compiled.subject.reference:
         return ""
-    unstopped = site.machine.differentiate(stops=False)
-    slope = site.gradient(unstopped)[entry] if unstopped else math.nan
-    if abs(slope - trial.slope) < abs(trial.claimed - trial.slope) / 10:
+    unstopped = wide.compiled.differentiate(partial(jaxprs.without_rules, stops=False))
+    if abs(wide.gradient(unstopped)[entry] - slope) < abs(e.finding.hand - slope) / CLEAR:
         return "a stop_gradient on the path hides part of the slope, from autodiff too"
     return "autodiff agrees with the rule, but the function's own values do not"
 
 
 def _at_kink(e: Evidence) -> str:
-    if e.finding.trial.kink and e.off.sum() == 1:
+    exact = e.gradients.wide.compiled.eps < float_info(np.float16).eps  # or noise may pass for one
+    if e.finding.on_kink and exact and e.off.sum() == 1 and not e.run:
         return "this entry is on a kink, and the rule is outside the two one-sided slopes there"
     return ""
 
 
-def _lost_in_rounding(e: Evidence) -> str:
-    entry, formula = e.finding.entry, e.judge.formula
-    true = e.true[e.entries == entry][0]
-    if abs(formula.values[entry] - true) < abs(e.claim.values[entry] - true) / 1000:
-        return (
-            f"the formula is right in float64, but in {e.leaf.dtype} it misses a slope that the "
-            "output still resolves: look for a cancellation, an overflow or code for one dtype"
-        )
+def _precision_lost(e: Evidence) -> str:
+    """Tested by running the very code that the user runs, with its roundings taken out."""
+    as_run = e.gradients.as_run
+    if not e.run or e.gradients.formula is as_run or not e.values.any():
+        return ""
+    compiled = as_run.compiled.widened(None, np.float64)
+    rule = as_run.compiled.rule
+    if not (rule and rule.jaxpr):
+        return ""
+    with optional("a hint"):
+        exact = point_in(compiled, compiled.args, widened(as_run.fixed))
+        if e.is_true(exact.gradient(compiled.rule, None, as_run.cotangent)[e.leaf.span]):
+            dtype = max([e.leaf.dtype, *rounded_to(rule.jaxpr)], key=lambda d: float_info(d).eps)
+            return (
+                f"precision is lost: the formula is right in float64, but rounding to {dtype} "
+                f"inside the rule puts it off by {e.error:.0e}. Look for a running sum, a saved "
+                f"value or a cancellation in {dtype}"
+            )
     return ""
 
 
 def _all_zero(e: Evidence) -> str:
     if e.values.any():
         return ""
-    return "the rule gives only zeros: this gradient is dropped, or lost to saturation"
+    return "the rule gives only zeros: this gradient is dropped, or lost to overflow or saturation"
 
 
 def _cotangent_unused(e: Evidence) -> str:
-    site = e.claim.site
-    if e.unchanged_by(e.judge.other_cotangent):
-        return "the cotangent is ignored: the rule gives the same for any incoming gradient"
-    if length(e.rule(-2 * site.cotangent) + 2 * e.values) > length(e.values) / 4:
+    cotangent = e.point.cotangent
+    if e.unchanged_by(-2 * cotangent):
+        return _IGNORED
+    if length(e.rule(-2 * cotangent) + 2 * e.values) > length(e.values) / 4:
         return "the rule is not linear in the cotangent: it clips it, squares it or drops its sign"
-    for output in site.machine.outputs.leaves if e.output is None else ():
-        alone = np.zeros_like(site.cotangent)
-        alone[output.span] = site.cotangent[output.span]
-        if alone.any() and e.right_for_only(site.cotangent - alone):
+    for output in e.gradients.as_run.compiled.outputs.leaves if e.output is None else ():
+        rest = cotangent.copy()
+        rest[output.span] = 0
+        if cotangent[output.span].any() and e.heeds_only(rest):
             return f"the cotangent of output{keystr(output.path)} is ignored"
     return ""
 
 
 def _factor(e: Evidence, batch_size: int | None) -> str:
-    clear = e.smooth & (np.abs(e.true) > 10 * e.margin)
+    clear = e.smooth & (np.abs(e.true) > CLEAR * e.margin)
     if not clear.any():
         return ""
     best = np.argmax(np.where(clear, np.abs(e.true) / e.margin, 0))
@@ -183,10 +150,7 @@ def _factor(e: Evidence, batch_size: int | None) -> str:
 
     if near(-1):
         return "the sign is flipped"
-    machine = e.claim.site.machine
-    leading = {a.shape[0] for a in machine.inputs.leaves + machine.outputs.leaves if a.shape}
-    for n in [batch_size] if batch_size else sorted(leading - {2}):
-        name = "the batch size" if batch_size else "the length of a leading axis (the batch size?)"
+    for n, name in _counts(e, batch_size):
         if n > 1 and near(n):
             return f"too large by a constant factor of {n}, which is {name}: a sum for a mean?"
         if n > 1 and near(1 / n):
@@ -197,36 +161,57 @@ def _factor(e: Evidence, batch_size: int | None) -> str:
     return f"off by a constant factor: the rule gives {factor:.{digits}g} times the true gradient"
 
 
-def _first_row_only(e: Evidence) -> str:
-    if e.output is None or not e.output.shape or e.output.shape[0] < 2:
+def _counts(e: Evidence, batch_size: int | None) -> Iterator[tuple[int, str]]:
+    """The numbers that a gradient may have been averaged over. A 2 could be anything."""
+    leaves = e.point.compiled.inputs.leaves + e.point.compiled.outputs.leaves
+    if batch_size:
+        yield batch_size, "the batch size"
+    for n in () if batch_size else sorted({a.shape[0] for a in leaves if a.shape} - {2}):
+        yield n, "the length of a leading axis (the batch size?)"
+    for n in {a.shape[i] // size for a in leaves for i, size in _aligned(e, a.shape)} - {2}:
+        yield n, "how many heads or rows share each entry"
+
+
+def _aligned(e: Evidence, shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    """The axes of `shape` along which the leaf may be broadcast or grouped, with its own length."""
+    padded = ((1,) * len(shape) + e.leaf.shape)[len(e.leaf.shape) :]
+    yield from ((i, n) for i, n in enumerate(padded) if 0 < n < shape[i] and shape[i] % n == 0)
+
+
+def _not_summed(e: Evidence) -> str:
+    if e.output is None or not (shape := e.output.shape):
         return ""
-    rows = e.claim.site.cotangent.reshape(e.output.shape[0], -1)
-    for row, name in ((0, "first"), (-1, "last")):
-        alone = np.zeros_like(rows)
-        alone[row] = rows[row]
-        if e.right_for_only(alone.ravel()):
-            if e.leaf.shape[:1] == e.output.shape[:1] and len(e.leaf.shape) >= len(e.output.shape):
-                return f"the cotangent is ignored, apart from its {name} row"
-            return f"a sum over the first axis is missing: only the cotangent's {name} row counts"
+    shared = list(_aligned(e, shape))
+    for along, groups in dict.fromkeys([*shared, (0, 1)]):
+        places, size = np.indices(shape)[along].ravel(), shape[along] // groups
+        for which, name in ((0, "first"), (size - 1, "last")) if size > 1 else ():
+            for kept in (places % size == which, places // groups == which):
+                if not e.heeds_only(e.point.cotangent * kept):
+                    continue
+                if (along, groups) not in shared and e.leaf.shape[:1] == shape[:1]:
+                    return f"the cotangent is ignored, apart from its {name} row"
+                return (
+                    f"a sum over axis {along} of the output is missing: of the {size} heads or "
+                    f"rows that share an entry, only the {name} counts"
+                )
     return ""
 
 
 def _transposed(e: Evidence) -> str:
-    shape, start = e.leaf.shape, e.leaf.span.start
+    shape = e.leaf.shape
     if e.leaf.is_complex:
-        conjugate = (e.values.reshape(-1, 2) * [1, -1]).ravel()
-        flipped = e.explains(conjugate[e.entries - start])
+        flipped = e.is_true((e.values.reshape(-1, 2) * [1, -1]).ravel())
         return "the rule gives the complex conjugate" if flipped else ""
     if len(shape) >= 2 and e.off.sum() > 1:
         swapped = e.values.reshape(*shape[:-2], shape[-1], shape[-2]).swapaxes(-1, -2)
-        if e.explains(swapped.ravel()[e.entries - start]):
+        if e.is_true(swapped.ravel()):
             return "the gradient is transposed"
     if e.output and e.output.shape == shape and e.off.sum() > 1:
-        site = e.judge.sharp
-        line = Line(site, Direction(e.leaf.entries, site.cotangent), e.claim.values)
-        step = site.machine.eps ** (1 / 3) * site.typical(e.leaf)
+        wide = e.gradients.wide
+        line = Line(wide, Direction(e.leaf.entries, wide.cotangent), e.formula.claimed)
+        step = wide.compiled.eps ** (1 / 3) * wide.typical(e.leaf)
         forward = (line.change(step)[0] - line.change(-step)[0]) / (2 * step)
-        if length(forward - e.values) < length(e.hand - e.true) / 100:
+        if length(forward - e.values) < length(e.hand - e.true) / CLEAR**2:
             return "a transpose is missing: the rule applies the Jacobian, not its transpose"
     return ""
 
@@ -234,24 +219,21 @@ def _transposed(e: Evidence) -> str:
 def _diagonal(e: Evidence) -> str:
     if e.output is None or e.output.shape != e.leaf.shape or e.off.sum() < 2:
         return ""
-    for entry in e.entries[e.off][:3]:
+    for entry in {e.finding.entry, *e.entries[e.off][:2]}:
         position = entry - e.leaf.span.start
         alone = np.zeros_like(e.values)
-        alone[position] = e.claim.site.cotangent[position]
+        alone[position] = e.point.cotangent[position]
         gradient = e.rule(alone)
-        if np.count_nonzero(gradient) != 1 or not np.isclose(
+        kept = np.count_nonzero(gradient) == 1 and np.isclose(
             gradient[position], e.values[position]
-        ):
-            return ""
-        claim = replace(e.claim, site=e.claim.site.weighted(alone))
-        trial = try_claim(e.judge.sharp.weighted(alone), claim, axis(entry), None)
-        if trial.verdict != "ok" or trial.bound > abs(trial.claimed) / 100:
+        )
+        if not (kept and e.is_right_for(alone, entry)):
             return ""
     return "only the diagonal of the Jacobian is used: each input also moves other outputs"
 
 
 def _zeros(e: Evidence) -> str:
-    right = e.smooth & ~e.off & (np.abs(e.true) > 10 * e.margin)
+    right = e.smooth & ~e.off & (np.abs(e.true) > CLEAR * e.margin)
     if not right.any():
         return ""
     count = f"{e.off.sum()} of the {len(e.entries)} entries compared"
@@ -259,18 +241,46 @@ def _zeros(e: Evidence) -> str:
         return f"the true gradient is zero at {count}, and the rest are right: a missing mask?"
     if e.hand[e.off].any():
         return "only this entry is off among those compared" if e.off.sum() == 1 else ""
-    for shape in (e.values.shape, e.leaf.shape) if not e.leaf.is_complex else ():
+    for shape in (e.leaf.shape, e.values.shape) if not e.leaf.is_complex else ():
         nonzero = np.nonzero(e.values.reshape(shape))
         wrong = np.unravel_index(e.entries[e.off] - e.leaf.span.start, shape)
         for along, (kept, lost) in enumerate(zip(nonzero, wrong, strict=True)):
             if lost.min() > kept.max():
-                x = e.claim.site.x
-                off, fine = x[e.entries[e.off]], x[e.entries[right]]
+                off, fine = e.point.x[e.entries[e.off]], e.point.x[e.entries[right]]
                 in_order = off.max() < fine.min() or off.min() > fine.max()
-                where = f"along axis {along}" if len(shape) > 1 else "in flat order"
+                start = f"index {kept.max() + 1} along axis {along}"
+                if shape != e.leaf.shape:
+                    start = f"entry {list(e.leaf.index(e.leaf.span.start + kept.max() + 1))} on"
                 other = ", or a case for inputs in that range" if in_order else ""
-                return (
-                    f"the last block is all zeros, from index {kept.max() + 1} {where}: is a "
-                    f"remainder skipped{other}?"
-                )
+                return f"the last block is all zeros, from {start}: is a remainder skipped{other}?"
     return f"the rule gives zero at {count}, and the rest are right: a term or a case is missing"
+
+
+def _dropped_term(e: Evidence) -> str:
+    """Tested by differentiating the function with each of its paths cut in turn."""
+    wide = e.gradients.wide
+    jaxpr, inputs = wide.compiled.function.jaxpr, wide.compiled.inputs
+    if not wide.compiled.autodiff or not jaxpr or len(list(jaxprs.equations(jaxpr))) > MOST_PATHS:
+        return ""
+    makers: list[jaxprs.Equation] = []
+
+    @jax.jit
+    def gradient(cut: int, leaves: list[Vector], cotangents: list[Vector]) -> list[Vector]:
+        function = with_cut(jaxpr, cut, makers.append)
+        _, back = jax.vjp(lambda a: function(*a, *jax.tree.leaves(wide.fixed)), leaves)
+        return list(back(cotangents)[0])
+
+    with optional("a hint"), settings(wide.compiled.wide):
+        point = inputs.unpack(wide.x), wide.compiled.outputs.unpack(wide.cotangent, dual=True)
+        gradient(-1, *point)
+        for cut, maker in enumerate(makers):
+            if e.is_hand(inputs.pack(gradient(cut, *point), dual=True)[e.leaf.span]):
+                what = maker.params.get("name") or maker.primitive.name
+                return (
+                    "a term is dropped: the rule gives the gradient without one path through "
+                    f"{what} at {names.user_frame([maker])}"
+                )
+    return ""
+
+
+_IGNORED = "the cotangent is ignored: the rule gives the same for any incoming gradient"

@@ -5,15 +5,17 @@ import math
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from decimal import ROUND_UP, Context
 from io import StringIO
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-Verdict: TypeAlias = Literal["ok", "wrong", "inconclusive"]
-Coverage: TypeAlias = Literal["entries", "probes", ""]
+from jaxnet.check.verdicts.finding import Coverage
+from jaxnet.check.verdicts.table import Verdict
+from jaxnet.core.validate import printable
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,16 @@ class Row:
         autodiff: Autodiff's, with the rule taken out.
         numeric: Finite differences'.
         bound: How far `hand` may lie from `numeric`.
-        scale: The size of the rule's largest entry in this leaf.
-        resolution: For an ok row, the smallest fault in one entry that would have been seen.
+        scale: The size of the largest entry of this leaf's gradient, or of its terms.
+        resolution: For an ok row, how far any entry may be off, in the formula or as it is run.
         coverage: `entries` if each entry was compared, `probes` if random directions were.
         cosine: The cosine between the rule's gradient and the true one.
         norm_ratio: The rule's length over the true length.
+        formula: The verdict on the formula, in the widest dtype that it allows.
+        as_run: The verdict on the rule in the user's dtypes. It is asked of a right formula only.
+        error: The measured relative error of the rule as the user runs it, at its worst.
+        cotangent: The cotangent under which the numbers were taken.
+        excuses: The names of those that the verdict rests on, such as `kink` or `saturation`.
     """
 
     verdict: Verdict | Literal["inexact"]
@@ -53,6 +60,11 @@ class Row:
     coverage: Coverage = ""
     cosine: float = math.nan
     norm_ratio: float = math.nan
+    formula: Verdict | Literal[""] = ""
+    as_run: Verdict | Literal[""] = ""
+    error: float = math.nan
+    cotangent: str = ""
+    excuses: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,7 +114,7 @@ class Report:
 
     def _notes(self) -> list[str]:
         noted = (row for row in self.rows if row.hint)
-        return [_plain(f"{row.rule} {row.leaf}".strip() + f": {row.hint}") for row in noted]
+        return [printable(f"{row.rule} {row.leaf}".strip() + f": {row.hint}") for row in noted]
 
 
 class GradientError(AssertionError):
@@ -144,8 +156,15 @@ def inexact_names(inexact: Iterable[str], known: Iterable[str]) -> set[str]:
     return names
 
 
+def rounded_up(bound: float) -> float:
+    """A bound with one digit that is still a bound."""
+    if not 0 < bound < math.inf:
+        return bound
+    return float(Context(prec=1, rounding=ROUND_UP).create_decimal(repr(float(bound))))
+
+
 _NUMBERS = ("hand", "autodiff", "numeric", "bound")
-_COLUMNS = ("rule", "leaf", "entry", *_NUMBERS, "verdict")
+_COLUMNS = ("rule", "leaf", "entry", *_NUMBERS, "formula", "as run", "verdict")
 _STYLES = {"wrong": "color: #d55e00; font-weight: bold", "inconclusive": "color: #0072b2"}
 
 
@@ -155,26 +174,25 @@ def _cells(row: Row) -> list[str]:
 
     verdict: str = row.verdict
     if row.verdict == "ok" and row.resolution < row.scale:
-        verdict += f" to {row.resolution / row.scale:.0e}"
-    elif row.verdict == "ok":
-        verdict += f", 0 ± {row.resolution:.0e}"
+        verdict += f" to {rounded_up(row.resolution / row.scale):.0e}"
+    elif row.verdict == "ok" and math.isfinite(row.resolution):
+        verdict += f", 0 ± {rounded_up(row.resolution):.0e}"
     if row.coverage:
         verdict += f", by {row.coverage}"
+    if row.excuses:
+        verdict += f" ({', '.join(row.excuses)})"
     # Enough digits to show where a wrong value parts from the right one.
     close = row.verdict == "wrong" and math.isclose(row.hand, row.numeric, rel_tol=1e-4)
     digits = 12 if close else 6
     return [
-        _plain(row.rule),
-        _plain(row.leaf),
+        printable(row.rule),
+        printable(row.leaf),
         "-" if row.index is None else str(list(row.index)),
         "-" if row.index is None else f"{row.hand:.{digits}g}",
         number(row.autodiff, digits),
         number(row.numeric, digits),
-        number(row.bound, 1),
+        number(rounded_up(row.bound), 1),
+        row.formula or "-",
+        f"{row.as_run} {row.error:.0e}".strip() if math.isfinite(row.error) else row.as_run or "-",
         verdict,
     ]
-
-
-def _plain(text: str) -> str:
-    """Users' names with control characters spelled out, so that they cannot steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

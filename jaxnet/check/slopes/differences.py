@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxnet.check.access.layout import Vector
-from jaxnet.check.access.point import Site
+from jaxnet.check.access.layout import Vector, length
+from jaxnet.check.access.point import SAMPLE, Point
 from jaxnet.check.slopes import ladder
 from jaxnet.core.trees import float_info
 
@@ -32,15 +32,15 @@ def axis(entry: int) -> Direction:
 class Line:
     """Φ(x + t·direction), beside the gradient that is claimed for it."""
 
-    site: Site
+    point: Point
     direction: Direction
     claimed: Vector
 
-    def point(self, t: float) -> Vector:
+    def position(self, t: float) -> Vector:
         """x + t·direction, as nearly as the dtypes allow."""
-        x = self.site.x.copy()
+        x = self.point.x.copy()
         x[self._places] += t * self.direction.values
-        return self.site.machine.inputs.rounded(x)
+        return self.point.compiled.inputs.rounded(x)
 
     def change(self, t: float) -> tuple[Vector, float]:
         """The change in each output, and in Φ.
@@ -48,36 +48,36 @@ class Line:
         Outputs are subtracted before they are summed, so those that the step leaves alone add no
         noise. The claimed gradient makes up for the rounding of the step itself.
         """
-        site, places = self.site, self._places
-        x = self.point(t)
-        changes = site.output(x) - site.y
-        changes[site.unweighted] = 0
-        missed = t * self.direction.values - np.subtract(x[places], site.x[places], dtype=float)
+        point, places = self.point, self._places
+        x = self.position(t)
+        changes = point.output(x) - point.y
+        changes[point.unweighted] = 0
+        missed = t * self.direction.values - np.subtract(x[places], point.x[places], dtype=float)
         amends = np.einsum("i,i", self.claimed[places], missed)
         if np.isnan(amends):  # an infinite entry cannot move
             amends = np.nansum(self.claimed[places] * missed)
-        return changes, float(np.einsum("i,i", changes, site.cotangent) + amends)
+        return changes, float(np.einsum("i,i", changes, point.cotangent) + amends)
 
-    def central(self, t: float) -> float:
+    def central(self, t: float, around: float = 0.0) -> float:
         """The two-sided quotient."""
-        return (self.change(t)[1] - self.change(-t)[1]) / (2 * t)
+        return (self.change(around + t)[1] - self.change(around - t)[1]) / (2 * t)
 
     def short_ladder(self) -> ladder.Samples:
         """Samples about the best step for an ordinary function."""
-        site, unit = self.site, self._unit()
+        point, unit = self.point, self.unit
         if len(entries := self.direction.entries) == 1:  # it may be near 0 by chance
-            unit = max(unit, site.typical(site.machine.inputs.leaf_at(entries[0])))
-        return self._sample(unit * ladder.short_ladder(site.machine.eps))
+            unit = max(unit, point.typical(point.compiled.inputs.leaf_at(entries[0])))
+        return self._sample(unit * ladder.short_ladder(point.compiled.eps))
 
     def full_ladder(self, shift: float = 0.0) -> ladder.Samples:
         """Samples from the smallest step that moves x, up to the size of x, or 1 if greater."""
-        site, (entries, values) = self.site, self.direction
-        leaf = site.machine.inputs.leaf_at(entries[0])
-        size = max(float(site.sizes[entries].max()), site.typical(leaf), 1)
-        unit = self._unit()
-        if not site.x[entries].any():  # zeros have no size: go down as far as the claim implies
-            height = np.abs(site.cotangent).max() * max(
-                np.abs(site.y[site.cotangent != 0]).max(initial=0), 1
+        point, (entries, values) = self.point, self.direction
+        leaf = point.compiled.inputs.leaf_at(entries[0])
+        size = max(float(point.sizes[entries].max()), point.typical(leaf), 1)
+        unit = self.unit
+        if not point.x[entries].any():  # zeros have no size: go down as far as the claim implies
+            height = np.abs(point.cotangent).max() * max(
+                np.abs(point.y[point.cotangent != 0]).max(initial=0), 1
             )
             unit = float(np.fmin(unit, height / np.abs(self.direction.dot(self.claimed))))
         reach = size / float(np.abs(values).max()) / unit
@@ -95,17 +95,18 @@ class Line:
         entries = self.direction.entries
         return slice(entries[0], entries[-1] + 1) if (np.diff(entries) == 1).all() else entries
 
-    def _unit(self) -> float:
+    @cached_property
+    def unit(self) -> float:
         """The step that changes a usual entry of the direction by its own size."""
-        entries, values = (a[:: 1 + len(a) // 4096] for a in self.direction)
+        entries, values = (a[:: 1 + len(a) // SAMPLE] for a in self.direction)
         moving = values != 0
-        units = self.site.sizes[entries[moving]] / np.abs(values[moving])
+        units = self.point.sizes[entries[moving]] / np.abs(values[moving])
         return float(np.median(units)) if units.any() else 1.0
 
     def _sample(self, steps: Vector) -> ladder.Samples:
-        site = self.site
+        point = self.point
         quotients, still = np.full((2, len(steps)), np.nan), np.zeros((2, len(steps)), bool)
-        depends = np.zeros(len(site.y), bool)
+        depends = np.zeros(len(point.y), bool)
         for side, sign in enumerate((1, -1)):
             for rung, t in enumerate(sign * steps):
                 changes, total = self.change(t)
@@ -115,12 +116,6 @@ class Line:
                 depends |= moved
                 quotients[side, rung], still[side, rung] = total / t, not moved.any()
         # If nothing moved, any one output might have, had it more digits.
-        rounding = length(site.rounding[depends]) if depends.any() else site.rounding.max()
-        size = max(rounding / site.machine.eps, float(np.abs(site.cotangent).max()))
-        return ladder.Samples(steps, quotients, still, rounding, size, site.machine.eps)
-
-
-def length(vector: Vector) -> float:
-    """The Euclidean length, without overflow or underflow."""
-    peak = float(np.abs(vector).max(initial=0))
-    return peak * float(np.sqrt(((vector / peak) ** 2).sum())) if 0 < peak < np.inf else peak
+        rounding = length(point.rounding[depends]) if depends.any() else point.rounding.max()
+        size = max(rounding / point.compiled.eps, float(np.abs(point.cotangent).max()))
+        return ladder.Samples(steps, quotients, still, rounding, size, point.compiled.eps)

@@ -6,12 +6,24 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxnet.check.access.layout import Leaf, Vector
-from jaxnet.check.slopes.differences import Direction, length
-from jaxnet.check.verdicts.claims import Claim, Gradient, slack
+from jaxnet.check.access.layout import Leaf, Vector, length
+from jaxnet.check.slopes.differences import Direction
+from jaxnet.check.verdicts.gradients import NEIGHBOURS, Gradients, slack
 
-NEIGHBOURS = 16
-"""How many opposite pairs of neighbouring points are sampled."""
+FIRST_LOOK = 4
+"""If this many neighbours show no jump, there is none."""
+
+FEW = 4
+"""With more distinct slopes than this along one entry, the samples may have missed some."""
+
+NEGLIGIBLE = 0.01
+"""A share of the spread of some slopes that does not tell them apart."""
+
+TIES = 8
+"""How many groups of tied entries are tried in one leaf."""
+
+LARGEST_KINK = 100_000
+"""The most entries whose subdifferential is searched as a whole."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,52 +34,49 @@ class Neighbourhood:
     where to look: finite differences then decide.
     """
 
-    claim: Claim
-    gradient: Gradient
-    rng: np.random.Generator
+    gradients: Gradients
+    tolerance: Vector
 
     @cached_property
     def jumps(self) -> Vector:
-        """The entries whose gradient is discontinuous here."""
-        return self._gaps(*self._box)
+        """The entries whose gradient is discontinuous here, yet steady on each side."""
+        low, high = self._box
+        if not (jumps := self._gaps(low, high)).any():
+            return jumps
+        drift = self.gradients.sensitivity * slack(self.gradients.guide.compiled.eps)
+        return np.asarray(jumps & (high - low > FEW * drift))
 
     @cached_property
     def outside(self) -> Vector:
         """The entries whose claim lies outside the range of their neighbours' gradients."""
-        low, high = self._box
-        margin = self.claim.tolerance + np.where(self.jumps, 0, high - low)
-        values = self.claim.values
-        return np.asarray(~((values >= low - margin) & (values <= high + margin)))
+        (low, high), claimed = self._box, self.gradients.claimed
+        margin = self.tolerance + np.where(self.jumps, 0, high - low)
+        return np.asarray(~((claimed >= low - margin) & (claimed <= high + margin)))
 
-    def blends(self, direction: Direction, measured: float, margin: float) -> bool:
-        """Whether the claimed and the measured slope are both blends of the neighbours' slopes.
-
-        Finite differences see only the two sides of a line. That is all there is to a convex
-        kink, but not to the middle of three tied numbers, or to a sum of kinks of mixed sign.
-        """
+    def blends(self, direction: Direction, slopes: tuple[float, ...], margin: float) -> bool:
+        """Whether these slopes are all blends of the neighbours' slopes along a direction."""
         if not self.jumps[direction.entries].any():
             return False
-        slopes = np.array([direction.dot(g) for g in self._samples(slack(self._eps))])
-        slopes = np.sort(slopes[np.isfinite(slopes)])[1:-1]  # one may have landed on a tie again
-        if len(slopes) < 2:
+        seen = np.array([direction.dot(g) for g in self.gradients.neighbours(slack(self._eps))])
+        seen = np.sort(seen[np.isfinite(seen)])[1:-1]  # one may have landed on a tie again
+        if len(seen) < 2:
             return False
-        spread = slopes[-1] - slopes[0]
+        spread = seen[-1] - seen[0]
         low, high = (side[direction.entries] for side in self._box)
         rooms = np.nan_to_num(np.abs(direction.values) * (high - low))
-        if len(rooms) > 1 and spread > rooms.max() / 100:
+        if len(rooms) > 1 and spread > NEGLIGIBLE * rooms.max():
             margin += rooms.sum()  # no sample would find the corners of so many kinks
-        elif (np.diff(slopes) > spread / 1000).sum() > 4:
+        elif (np.diff(seen) > NEGLIGIBLE * spread / len(seen)).sum() > FEW:
             margin += spread  # nor all the values of one entry that many kinks feed
-        both = (direction.dot(self.claim.values), measured)
-        return all(slopes[0] - margin <= slope <= slopes[-1] + margin for slope in both)
+        return all(seen[0] - margin <= slope <= seen[-1] + margin for slope in slopes)
 
     def ties(self, leaf: Leaf) -> Iterator[Direction]:
         """Directions that move a group of tied entries as one. The tie then has no kink."""
-        x = self.claim.site.x
+        x = self.gradients.formula.x
         tied = np.unique(np.abs(x[leaf.span][self.jumps[leaf.span]]))
         near = self.jumps.copy()
         near[leaf.span] = True
-        for value in self.rng.permutation(tied[np.isfinite(tied)])[:8]:
+        for value in self.gradients.rng.permutation(tied[np.isfinite(tied)])[:TIES]:
             entries = np.flatnonzero((np.abs(x) == value) & near)
             if len(entries) > 1:
                 yield Direction(entries, np.where(x[entries] < 0, -1.0, 1.0))
@@ -75,42 +84,43 @@ class Neighbourhood:
     def share(self, entries: Vector) -> float:
         """How much gradient the claim pays to some tied entries, over what a neighbour pays."""
         entries = entries[self.jumps[entries]]
-        paid = [np.abs(gradient[entries]).sum() for gradient in self._samples(slack(self._eps))]
-        return float(np.abs(self.claim.values[entries]).sum() / np.nanmedian(paid))
+        paid = [np.abs(g[entries]).sum() for g in self.gradients.neighbours(slack(self._eps))]
+        return float(np.abs(self.gradients.claimed[entries]).sum() / np.nanmedian(paid))
 
-    def escape(self, leaf: Leaf, claimed: Vector, cotangent: Vector) -> Direction | None:
-        """A direction in which `claimed` leaves the subdifferential of a convex or concave kink.
+    def escape(self, leaf: Leaf, positive: Gradients) -> Direction | None:
+        """A direction in which the claim leaves the subdifferential of a convex or concave kink.
 
         This is Gilbert's search for the nearest point of a convex set. It catches a gradient
         that is valid entry by entry but too long, such as all ones for a norm at the origin.
+        A positive cotangent keeps a sum of convex outputs convex.
         """
-        site, entries = self.claim.site, leaf.entries[self.jumps[leaf.span]]
-        if not 1 < len(entries) <= 100_000:
+        point, entries = positive.formula, leaf.entries[self.jumps[leaf.span]]
+        if not 1 < len(entries) <= LARGEST_KINK:
             return None
-        radius = slack(self._eps) * float(site.sizes[entries].max())
+        radius = slack(self._eps) * float(point.sizes[entries].max())
 
         def towards(v: Vector) -> Vector:
-            x = site.x.astype(np.float64)
+            x = point.x.astype(np.float64)
             x[entries] += radius * v / np.abs(v).max()
-            return self.gradient(site.machine.inputs.rounded(x), cotangent)[entries]
+            return positive.nearby(x)[entries]
 
-        offsets = self.rng.standard_normal((NEIGHBOURS, len(entries)))
+        offsets = positive.rng.standard_normal((NEIGHBOURS, len(entries)))
         offsets = np.concatenate([offsets, -offsets])
         gradients = np.array([towards(v) for v in offsets])
         growth = gradients * offsets
         bend = np.sign(growth.sum())
         # At a convex kink, the gradient found in a direction is the steepest in that direction.
         slopes = bend * offsets @ gradients.T
-        steepest = slopes.diagonal() >= slopes.max(1) - np.ptp(slopes) / 100
+        steepest = slopes.diagonal() >= slopes.max(1) - NEGLIGIBLE * np.ptp(slopes)
         if not (steepest.all() and (bend * growth.sum(0) >= 0).all()):
             return None
-        target, nearest = claimed[entries], gradients.mean(0)
-        for _ in range(32):
+        target, nearest = positive.claimed[entries], gradients.mean(0)
+        for _ in offsets:
             v = target - nearest
-            if not length(v) > 1e-3 * length(target):
+            if not length(v) > NEGLIGIBLE / 10 * length(target):
                 break
             corner = towards(bend * v)
-            if (target - corner) @ v > length(v) ** 2 / 10:
+            if (target - corner) @ v > length(v) ** 2 / 10:  # a plane clearly parts the two
                 return Direction(entries, v / np.abs(v).max())
             stride = corner - nearest
             nearest = nearest + np.clip(v @ stride / (stride @ stride), 0, 1) * stride
@@ -118,25 +128,18 @@ class Neighbourhood:
 
     @property
     def _eps(self) -> float:
-        return self.claim.site.machine.eps
+        return self.gradients.formula.compiled.eps
 
     @cached_property
     def _box(self) -> tuple[Vector, Vector]:
-        low, high = np.full((2, len(self.claim.values)), np.nan)
-        for count, gradient in enumerate(self._samples(self._eps ** (5 / 6)), 1):
+        low, high = np.full((2, len(self.tolerance)), np.nan)
+        a_few_roundings = self._eps ** (5 / 6)
+        for count, gradient in enumerate(self.gradients.neighbours(a_few_roundings), 1):
             low, high = np.fmin(low, gradient), np.fmax(high, gradient)
-            if count == 4 and not self._gaps(low, high).any():
+            if count == FIRST_LOOK and not self._gaps(low, high).any():
                 break
         return low, high
 
     def _gaps(self, low: Vector, high: Vector) -> Vector:
         steep = self._eps**0.28  # far more than a smooth gradient changes in a few roundings
-        return np.asarray(high - low > steep * np.fmax(high, -low) + self.claim.tolerance)
-
-    def _samples(self, distance: float) -> Iterator[Vector]:
-        site = self.claim.site
-        for _ in range(NEIGHBOURS):
-            offset = self.rng.uniform(-1, 1, len(site.x))
-            offset = (offset + np.sign(offset) / 2) * distance * site.sizes
-            for x in (site.x + offset, site.x - offset):
-                yield self.gradient(site.machine.inputs.rounded(x), site.cotangent)
+        return np.asarray(high - low > steep * np.fmax(high, -low) + self.tolerance)

@@ -1,0 +1,120 @@
+"""PyTorch code as functions of NumPy arrays. It runs only if the user has imported torch."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnet.check.access.compiled import Function, Pullback
+from jaxnet.core.trees import Tree, combine, is_array, partition
+
+
+def is_tensor(leaf: object) -> bool:
+    """Whether `leaf` is a PyTorch tensor."""
+    return "torch" in sys.modules and isinstance(leaf, sys.modules["torch"].Tensor)
+
+
+def has_tensors(tree: Tree) -> bool:
+    """Whether any leaf is one."""
+    return any(map(is_tensor, jax.tree.leaves(tree)))
+
+
+def to_arrays(tree: Tree) -> Tree:
+    """The tree with each float tensor as an array of the same dtype."""
+
+    def array(tensor: Any) -> Any:
+        tensor = tensor.detach().to_dense()
+        if tensor.element_size() < 4:  # NumPy lacks some half-precision dtypes
+            return tensor.float().numpy(force=True).astype(jnp.dtype(str(tensor.dtype)[6:]))
+        return tensor.numpy(force=True).copy()
+
+    return jax.tree.map(lambda leaf: array(leaf) if _is_float(leaf) else leaf, _plain(tree))
+
+
+def to_tensors(arrays: Tree, like: Tree) -> Tree:
+    """The inverse, with the device and the strides of each tensor in `like`."""
+
+    def tensor(array: Any, like: Any) -> Any:
+        torch, array = sys.modules["torch"], np.asarray(array)
+        values = torch.from_numpy(np.array(array, np.promote_types(array.dtype, np.float32)))
+        return torch.empty_like(like, dtype=getattr(torch, array.dtype.name)).copy_(values)
+
+    return jax.tree.map(
+        lambda a, b: tensor(a, b) if _is_float(b) and is_array(a) else a, arrays, like
+    )
+
+
+class Autograd:
+    """What `torch.autograd` does for the tensors among `args` that require a gradient.
+
+    Attributes:
+        floats: Those tensors, as arrays.
+        fixed: The other float tensors, which are widened with them.
+    """
+
+    def __init__(self, args: tuple[Tree, ...]) -> None:
+        tensors, self._others = partition(args, _is_float)
+        self._like = partition(tensors, lambda tensor: tensor.requires_grad)
+        self.floats, self.fixed = to_arrays(self._like)
+
+    def function(self, f: Callable[..., Tree]) -> Function:
+        """The outputs of `f` that require a gradient."""
+        return lambda floats, fixed: to_arrays(self._run(f, floats, fixed)[1])
+
+    def pullback(self, f: Callable[..., Tree]) -> Pullback:
+        """Their gradient. PyTorch's complex gradients are the conjugates of JAX's."""
+
+        def pullback(floats: Tree, fixed: Tree, cotangents: list[Any]) -> list[Any]:
+            inputs, outputs = map(jax.tree.leaves, self._run(f, floats, fixed))
+            weights = [
+                dy.conj().to(y.dtype)
+                for dy, y in zip(to_tensors(cotangents, outputs), outputs, strict=True)
+            ]
+            return [dx.conj() for dx in to_arrays(_gradients(outputs, inputs, weights))]
+
+        return pullback
+
+    def _run(self, f: Callable[..., Tree], floats: Tree, fixed: Tree) -> tuple[Tree, Tree]:
+        inputs, constants = to_tensors((floats, fixed), self._like)
+        with sys.modules["torch"].enable_grad():
+            # A function may change its arguments in place, which a leaf of the graph forbids.
+            copies = jax.tree.map(lambda tensor: tensor.requires_grad_().clone(), inputs)
+            outputs = _plain(f(*combine(combine(copies, constants), self._others)))
+        return inputs, partition(outputs, lambda y: is_tensor(y) and y.requires_grad)[0]
+
+
+def gradient_of(f: Callable[..., Tree], weight: Callable[[int, Any], Any]) -> Callable[..., Tree]:
+    """The gradient of `f` for cotangents `weight(i, shape)`, as a function to differentiate."""
+
+    def gradient(*args: Tree) -> Tree:
+        def live(tree: Tree) -> list[Any]:
+            return [
+                leaf for leaf in jax.tree.leaves(tree) if is_tensor(leaf) and leaf.requires_grad
+            ]
+
+        inputs, outputs = live(args), live(_plain(f(*args)))
+        weights = [y.new_tensor(weight(i, tuple(y.shape))) for i, y in enumerate(outputs)]
+        gradients = _gradients(outputs, inputs, weights, create_graph=True)
+        # A gradient that was computed outside the graph claims to have no slope.
+        return [
+            dx if dx.requires_grad else dx + 0 * x for dx, x in zip(gradients, inputs, strict=True)
+        ]
+
+    return gradient
+
+
+def _gradients(outputs: list[Any], inputs: list[Any], weights: list[Any], **options: bool) -> Any:
+    grad = sys.modules["torch"].autograd.grad
+    return list(grad(outputs, inputs, weights, materialize_grads=True, **options))
+
+
+def _is_float(leaf: Any) -> bool:
+    return is_tensor(leaf) and (leaf.is_floating_point() or leaf.is_complex())
+
+
+def _plain(tree: Tree) -> Tree:
+    """PyTorch returns several values in tuples of its own, which JAX does not look into."""
+    return jax.tree.map(lambda leaf: tuple(leaf) if isinstance(leaf, tuple) else leaf, tree)

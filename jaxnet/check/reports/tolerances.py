@@ -1,0 +1,88 @@
+"""Rows held to a tolerance: the user's `rtol`, or the one that a solver is seen to have."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from jaxnet.check.access.layout import Leaf
+from jaxnet.check.reports.report import Row, rounded_up
+from jaxnet.check.verdicts import solvers
+from jaxnet.check.verdicts.gradients import Gradients
+
+MARGIN = 8
+"""How many jumps of its own slope a solver may be from the solution's. Each gains a share."""
+
+LOOSEST = 0.005
+"""However rough a solver is, a rule that is further off than this is not called ok."""
+
+UNSEEN = 1e-3
+"""A tolerance up to this may leave no jump to see, so such a miss is no proof of a fault."""
+
+GROSS = 0.5
+"""However rough a solver is, a rule that is further off than this is wrong."""
+
+
+def of_solver(
+    rows: dict[Leaf, Row], gradients: Gradients, again: Callable[[list[Leaf], float], list[Row]]
+) -> dict[Leaf, Row]:
+    """New rows for the wrong ones that a solver's tolerance may explain.
+
+    `again(leaves, rtol)` checks some leaves anew, which measures them to the end.
+    """
+    suspects = [leaf for leaf, row in rows.items() if row.verdict == "wrong" and row.error <= GROSS]
+    if not (suspects and solvers.may_be_a_solver(gradients)):
+        return {}
+    unseen = UNSEEN if gradients.wide.compiled.function.jaxpr else 0
+    jumps = {leaf: solvers.roughness(gradients, leaf) for leaf in suspects}
+    limits = {leaf: max(MARGIN * sum(jumps[leaf]), unseen) for leaf in suspects}
+    near = [leaf for leaf in suspects if rows[leaf].error <= limits[leaf]]
+    return {
+        leaf: _held_to(row, min(MARGIN * jumps[leaf][0], LOOSEST))
+        for leaf, row in zip(near, again(near, GROSS), strict=True)
+        if row.verdict != "wrong" and not row.error > limits[leaf]
+    }
+
+
+def _held_to(row: Row, tolerance: float) -> Row:
+    if row.verdict != "ok":
+        return row
+    row = replace(row, bound=max(row.resolution, abs(row.hand - row.numeric)))
+    excuses = tuple("solver's tolerance" if name == "rtol" else name for name in row.excuses)
+    if row.error <= tolerance:
+        return replace(row, excuses=excuses)
+    hint = (
+        f"the program iterates until a test is met, and the rule agrees with it to "
+        f"{row.error:.0e}, which may be that test's tolerance. Tighten it, or accept this "
+        f"with rtol={rounded_up(2 * _share(row)):g}"
+    )
+    return replace(row, verdict="inconclusive", formula="inconclusive", hint=hint, excuses=())
+
+
+def of_sampler(row: Row) -> Row:
+    """A sampler's row. Differences cannot convict a rule that autodiff does not accuse."""
+    if row.formula != "wrong" or abs(row.hand - row.autodiff) > row.bound or np.isnan(row.hand):
+        return row
+    hint = (
+        "the function draws samples by rejection. Their gradient is an implicit "
+        "reparameterisation, right on average, and not the slope at a fixed key that differences "
+        "measure. Check the rest with the samples held fixed"
+    )
+    return replace(row, verdict="inconclusive", formula="inconclusive", hint=hint)
+
+
+def within(row: Row, rtol: float) -> Row:
+    """An ok row, held to the error that the user accepts."""
+    if row.verdict != "ok" or _share(row) <= rtol:
+        return row
+    if row.error > rtol:
+        hint = f"the rule is off by {row.error:.1e} as it is run, which is more than rtol={rtol:g}"
+        return replace(row, verdict="wrong", as_run="wrong", hint=hint)
+    hint = (
+        f"the rule could be shown right only to {rounded_up(_share(row)):g}, not to rtol={rtol:g}"
+    )
+    return replace(row, verdict="inconclusive", hint=hint)
+
+
+def _share(row: Row) -> float:
+    return row.resolution / row.scale if row.resolution < row.scale else row.error

@@ -1,0 +1,89 @@
+"""The slope along a line, measured as finely as it takes to confirm or refute a claim."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from jaxnet.check.access.layout import length
+from jaxnet.check.slopes import ladder
+from jaxnet.check.slopes.differences import Line
+
+SECOND_LADDER = 0.41
+"""The second ladder's rungs lie this far between the first one's."""
+
+CLEAR = 10
+"""A miss of this many bounds is no accident of the bound."""
+
+FINEST_STAIRS = 1e-5
+"""Stairs this much narrower than the input are no feature, but what is left of a tolerance."""
+
+
+ELSEWHERE = np.array([-0.83, -0.19, 0.37, 0.59, 0.97])
+"""Shares of a step at which other treads are looked at. They follow no pattern."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One ladder along a line, and the slope that it supports."""
+
+    line: Line
+    samples: ladder.Samples
+
+    @cached_property
+    def best(self) -> ladder.Estimate:
+        return ladder.estimate(self.samples)
+
+    @property
+    def reach(self) -> float:
+        """How far from `best.slope` a valid slope may lie."""
+        return float(self.best.bound + self.best.kink)
+
+    @property
+    def is_terraced(self) -> bool:
+        """Whether the output stands still and then leaps, by far more than rounding would."""
+        samples = self.samples
+        leaps = np.abs(samples.quotients * samples.steps)[~samples.still]
+        leaps = leaps[np.isfinite(leaps)]
+        flat = samples.still[:, 0].all() and len(leaps)
+        return bool(flat and leaps.min() > ladder.FEATURE * samples.size)
+
+    def excludes(self, slope: float, tolerance: float) -> bool:
+        """Whether `slope ± tolerance` lies outside what was measured."""
+        return bool(abs(slope - self.best.slope) > self.reach + tolerance)
+
+    def above_stairs(self) -> "Measurement":
+        """This measurement or, if it fits on one tread of very fine stairs, one that climbs them.
+
+        Every tread has the same slope, which tells stairs from a ripple or a bend.
+        """
+        line, samples, step = self.line, self.samples, float(self.best.step)
+        keep = samples.steps > CLEAR * FINEST_STAIRS * line.unit
+        if step > FINEST_STAIRS * line.unit or keep.sum() < ladder.SHORT:
+            return self
+        wider = {
+            name: getattr(samples, name)[..., keep] for name in ("steps", "quotients", "still")
+        }
+        coarse = Measurement(line, replace(samples, **wider))
+        apart = abs(coarse.best.slope - self.best.slope) / CLEAR
+        if coarse.best.kink or not apart > coarse.reach + self.reach:
+            return self
+        treads = [line.central(step, around=t) for t in coarse.best.step * ELSEWHERE]
+        return coarse if np.median(np.abs(treads - self.best.slope)) < apart else self
+
+
+def measure(line: Line, tolerance: float, enough: float) -> Measurement:
+    """A short ladder if it confirms the claim to the share `enough`, or else up to two full ones.
+
+    An output that stands still confirms nothing, since a wider step may show stairs.
+    """
+    claimed, (entries, values) = line.direction.dot(line.claimed), line.direction
+    found = Measurement(line, line.short_ladder())
+    fine = found.reach <= enough * length(line.claimed[entries] * values) + tolerance
+    if fine and not found.excludes(claimed, tolerance) and not found.samples.still.all():
+        return found
+    for shift in (0, SECOND_LADDER):  # chance alone will not put the claim outside on both
+        found = Measurement(line, line.full_ladder(shift))
+        if not found.excludes(claimed, tolerance):
+            return found.above_stairs()
+    return found

@@ -1,0 +1,57 @@
+"""Reasons for which a right rule may miss by more than rounding, for every entry at once.
+
+Each gives how far an entry may be off, in a dtype of precision `eps`. They rest on the function
+and its trusted gradient, so a rule never sets its own tolerance.
+"""
+
+import numpy as np
+
+from jaxnet.check.access.layout import Vector, rms
+from jaxnet.check.verdicts.gradients import Gradients
+
+ROUNDINGS = 4
+"""How many roundings of an output, or of a usual entry, a lost slope may amount to."""
+
+SHRINKS = 2.0 ** -np.array([1, 2, 3, 4, 6, 8, 10, 12])
+"""The shares of the input at which a saturated function is looked at for its steep part."""
+
+STEEPER = 1.25
+"""How much steeper that part must be. A scale-free function is as steep at every share."""
+
+STEEP_ROUNDINGS = 16
+"""How many roundings of the steepest slope a saturated one may lose. σ′ is at most ¼."""
+
+
+def saturation(gradients: Gradients, eps: float) -> Vector:
+    """The slope has died away, and what the rule loses of it the output loses too.
+
+    The textbook y(1 − y) gives 0 once y has rounded to 1.
+    """
+    reach, steepest = STEEPER * gradients.scale, np.zeros(len(gradients.scale))
+    for shrink in SHRINKS:
+        slope = np.nan_to_num(np.abs(gradients.nearby(shrink * gradients.guide.x)), posinf=0)
+        peak = shrink * slope > reach
+        reach, steepest = np.where(peak, shrink * slope, reach), np.where(peak, slope, steepest)
+    hidden = gradients.resolvable > ROUNDINGS * gradients.scale
+    lost = np.minimum(ROUNDINGS * gradients.resolvable, STEEP_ROUNDINGS * steepest)
+    return np.where(hidden & ~peak, eps * lost, 0)  # a slope that still grows is a pole's
+
+
+def zero_gradient(gradients: Gradients, eps: float) -> Vector:
+    """A leaf's terms cancel, so all that any rule computes for it is their rounding."""
+    return STEEP_ROUNDINGS * eps * gradients.vanishing
+
+
+def small_entry(gradients: Gradients, eps: float) -> Vector:
+    """The miss is lost both in the rounding of the leaf and in that of the outputs it feeds."""
+    usual = gradients.by_leaf(rms, gradients.scale)
+    return np.asarray(ROUNDINGS * eps * np.minimum(usual, gradients.resolvable))
+
+
+def kink_nearby(gradients: Gradients, eps: float) -> Vector:
+    """Rounding decides on which side of a kink the point lies, and either side's slope is right."""
+    low = high = gradients.nearby()
+    for neighbour in gradients.neighbours(eps):
+        low, high = np.fmin(low, neighbour), np.fmax(high, neighbour)
+    gap = np.nan_to_num(high - low, posinf=0)
+    return np.where(gap > STEEP_ROUNDINGS * eps * gradients.sensitivity, gap, 0)

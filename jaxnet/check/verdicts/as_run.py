@@ -1,0 +1,162 @@
+"""The second question: is the rule right as it is run, in the user's dtypes?"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from jaxnet.check.access.compiled import SINGLE, Program
+from jaxnet.check.access.layout import Leaf, Vector, length, relative_error
+from jaxnet.check.verdicts import allowances
+from jaxnet.check.verdicts.cotangents import Variant
+from jaxnet.check.verdicts.excuses import name_of
+from jaxnet.check.verdicts.finding import COARSEST
+from jaxnet.check.verdicts.formula import Formula
+from jaxnet.check.verdicts.gradients import slack
+from jaxnet.check.verdicts.table import Verdict
+
+AUTODIFF_MARGIN = 16
+"""How many times plain autodiff's error a rule may have. Half precision has less to spare."""
+
+OWN_SCALE = 16
+"""How many times its share of the leaf's room one entry may take, since errors vary by chance."""
+
+PEAK = 2
+"""And how many times the room of the leaf's largest entry."""
+
+
+class Room(NamedTuple):
+    """An allowance: `noise` stands in for rounding, a `gap` is forgiven, `entry` is for one."""
+
+    name: str
+    kind: Literal["noise", "gap", "entry"]
+    values: Vector
+
+
+class Comparison(NamedTuple):
+    """One leaf as it is run, beside the trusted gradient.
+
+    Attributes:
+        verdict: `inconclusive` if it lies within its room, but that room is too wide to trust.
+        entry: The worst entry.
+        room: How far each entry may be off.
+        error: The relative error, by the largest entry or by length, whichever is worse.
+        excuses: The allowances without which it would not fit.
+    """
+
+    verdict: Verdict
+    entry: int
+    room: Vector
+    error: float
+    excuses: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class AsRun:
+    """The rule's result for the user, under a cotangent or a variant of it."""
+
+    formula: Formula
+    variant: Variant | None = None
+
+    @cached_property
+    def hand(self) -> Vector:
+        gradients = self.formula.gradients
+        return self._run(gradients.as_run.compiled.rule) if self.variant else gradients.hand
+
+    @cached_property
+    def trusted(self) -> Vector:
+        """Autodiff's gradient, or the formula where it has passed in spite of autodiff."""
+        return np.where(self.formula.disputed, self.formula.claimed, self.formula.autodiff)
+
+    def compare(self, leaf: Leaf) -> Comparison:
+        """Take allowances, the least doubtful first, until the leaf is ok or none is left."""
+        taken: list[Room] = []
+        rooms, found = self._rooms(), self._with(leaf, [])
+        while found.verdict != "ok" and (room := next(rooms, None)):
+            taken.append(room)
+            found = self._with(leaf, taken)
+        for room in list(taken) if found.verdict == "ok" else ():  # name only those that it needs
+            fewer = [other for other in taken if other is not room]
+            if (without := self._with(leaf, fewer)).verdict == "ok":
+                taken, found = fewer, without
+        return found
+
+    def _with(self, leaf: Leaf, rooms: list[Room]) -> Comparison:
+        span, gradients = leaf.span, self.formula.gradients
+        gaps, scale = self._gaps[span], gradients.scale[span]
+        level = np.maximum(scale, gradients.vanishing[span])
+
+        def of(kind: str) -> list[Vector]:
+            return [room.values[span] for room in rooms if room.kind == kind]
+
+        def relative(gaps: Vector) -> float:
+            return float(np.nan_to_num(relative_error(gaps, level), posinf=np.inf))
+
+        noise = reduce(np.maximum, of("noise"), slack(self._eps) / 2 * scale)
+        alone = np.minimum(OWN_SCALE * noise + sum(of("entry")), PEAK * noise.max())
+        forgiven = sum(of("gap"))
+        rest = np.maximum(gaps - forgiven, 0)
+        verdict: Verdict = "ok" if relative(rest) <= COARSEST else "inconclusive"
+        if (beyond := rest > alone).any() or length(rest) > length(noise):
+            verdict = "wrong"
+        entry = span.start + int((np.where(beyond, gaps, 0) if beyond.any() else rest).argmax())
+        room, names = alone + forgiven + self._underflow[span], tuple(room.name for room in rooms)
+        return Comparison(verdict, entry, room, relative(gaps), names)
+
+    def _rooms(self) -> Iterator[Room]:
+        gradients, eps = self.formula.gradients, self._eps
+        margin = min(slack(eps) / eps, AUTODIFF_MARGIN)
+        if (loss := gradients.autodiff_loss) is not None:
+            yield Room(
+                "autodiff loses as much", "noise", margin * np.fmax(loss, self._variant_loss)
+            )
+        # A half-precision kernel is expected to keep in float32 what plain autodiff keeps.
+        if loss is None or eps <= SINGLE:
+            yield Room(
+                "conditioning",
+                "noise",
+                (margin if eps <= SINGLE else 1) * eps * gradients.sensitivity,
+            )
+        yield Room(
+            name_of(allowances.small_entry), "entry", gradients.allowed(allowances.small_entry, eps)
+        )
+        for allow in (allowances.zero_gradient, allowances.saturation, allowances.kink_nearby):
+            yield Room(name_of(allow), "gap", gradients.allowed(allow, eps))
+        yield Room("rtol", "gap", gradients.rtol * gradients.level)
+
+    @property
+    def _eps(self) -> float:
+        return self.formula.gradients.as_run.compiled.eps
+
+    def _run(self, program: Program | None) -> Vector:
+        assert self.variant
+        point = self.formula.gradients.as_run
+        terms = (w * point.gradient(program, None, part) for w, part in self.variant.terms)
+        return np.asarray(sum(terms))
+
+    @cached_property
+    def _variant_loss(self) -> Vector | float:
+        """What plain autodiff loses under this variant, as when it overflows too."""
+        if not self.variant:
+            return 0
+        plain = self._run(self.formula.gradients.as_run.compiled.autodiff)
+        return np.asarray(np.nan_to_num(np.abs(plain - self.trusted), posinf=0))
+
+    @cached_property
+    def _gaps(self) -> Vector:
+        """How far each entry is off, unless its true value or autodiff's is out of range."""
+        counts = np.isfinite(self.formula.gradients.hand) & np.isfinite(self.trusted)
+        if self.variant and (counts & ~np.isfinite(self.hand)).any():
+            plain = self.formula.gradients.as_run.compiled.autodiff
+            counts &= np.isfinite(self._run(plain)) if plain else True
+        gaps = np.nan_to_num(np.abs(self.hand - self.trusted), nan=np.inf, posinf=np.inf)
+        return np.where(counts, np.maximum(gaps - self._underflow, 0), 0)
+
+    @cached_property
+    def _underflow(self) -> Vector:
+        """Anything below the dtype's smallest normal number may be flushed to zero."""
+        weight = sum(abs(w) for w, _ in self.variant.terms) if self.variant else 1
+        inputs = self.formula.gradients.as_run.compiled.inputs
+        return weight * inputs.spacing(np.zeros(inputs.size))

@@ -1,0 +1,221 @@
+"""Reasons for which a witness may contradict a right formula, along one line.
+
+Each excuse looks for its own evidence. If it finds it, it widens or silences one witness, and the
+decision table is asked again. A row names the excuses that its verdict rests on.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from jaxnet.check.access.compiled import SINGLE
+from jaxnet.check.access.layout import Vector, length
+from jaxnet.check.programs import jaxprs
+from jaxnet.check.slopes import ladder
+from jaxnet.check.slopes.measure import FINEST_STAIRS, Measurement
+from jaxnet.check.verdicts.gradients import Gradients
+from jaxnet.check.verdicts.kinks import Neighbourhood
+from jaxnet.check.verdicts.table import Interval, Verdict, Witnesses, decide
+
+SAMPLES = 32
+"""How many of the rule's slopes make up its mean over a step."""
+
+INNER = np.array([-1 / 8, 1 / 8, -1 / 512, 1 / 512]) / SAMPLES
+"""Shares of the step that lie nearer to the point than any of those."""
+
+ABOVE_ROUNDING = 16
+"""A kink in one output is real if it is this many times that output's rounding."""
+
+HIDDEN_ROUNDING = 1000
+"""How much more than its output a function may round inside, as seen by the finest steps."""
+
+
+@dataclass(frozen=True)
+class Dispute:
+    """What the witnesses say along one line, and the evidence behind it."""
+
+    gradients: Gradients
+    around: Neighbourhood
+    measured: Measurement
+    witnesses: Witnesses
+
+    @property
+    def claimed(self) -> float:
+        return self.witnesses.rule.centre
+
+    @property
+    def miss(self) -> float:
+        return float(abs(self.claimed - self.measured.best.slope))
+
+    @property
+    def room(self) -> float:
+        """How far apart the claimed and the measured slope may be, kinks aside."""
+        return float(self.measured.best.bound) + self.witnesses.rule.radius
+
+    def accept(self, holds: bool) -> Witnesses | None:
+        """The witnesses with the differences stretched to the claim, if the excuse holds."""
+        stretched = Interval(float(self.measured.best.slope), 0).stretched_to(self.claimed)
+        return replace(self.witnesses, differences=stretched) if holds else None
+
+    def silence(self, holds: bool) -> Witnesses | None:
+        """The witnesses without the differences, if the excuse holds."""
+        return replace(self.witnesses, differences=None) if holds else None
+
+    @cached_property
+    def rivals(self) -> Vector:
+        """The rungs at which two runs in a row clearly measure the claim, not the chosen slope."""
+        samples, best = self.measured.samples, self.measured.best
+        runs, steps = np.arange(len(best.slopes)), samples.steps[: len(best.slopes)]
+        noise = np.where(runs < best.rung, HIDDEN_ROUNDING, ladder.SAFETY) * samples.rounding
+        reach = best.spreads + noise / steps + self.witnesses.rule.radius
+        rival = (np.abs(best.slopes - self.claimed) <= reach) & (reach < self.miss / 2)
+        return np.flatnonzero(rival[:-1] & rival[1:])
+
+    @cached_property
+    def bends(self) -> Vector | None:
+        """If the rule's mean over the step is what was measured, its second differences there."""
+        line, step, formula = self.measured.line, self.measured.best.step, self.gradients.formula
+        shares = np.concatenate([np.linspace(-1, 1, 2 * SAMPLES + 1)[1::2], INNER])
+        slopes, moved = np.zeros(len(shares)), np.zeros(len(shares), bool)
+        for i, share in enumerate(shares):
+            x = formula.compiled.inputs.rounded(line.position(share * step))
+            slopes[i] = line.direction.dot(formula.gradient(formula.compiled.rule, x))
+            moved[i] = (x != formula.x).any()
+        if not moved.any():
+            return None
+        tolerance, bends = self.witnesses.rule.radius, np.abs(np.diff(slopes[:SAMPLES], 2))
+        room = tolerance + np.median(bends)  # a few samples miss the peaks of a fast ripple
+        among = slopes[moved].min() - room <= self.claimed <= slopes[moved].max() + room
+        error = ladder.SAFETY * self.measured.best.noise / step + bends.sum() / SAMPLES + tolerance
+        if among and abs(slopes[:SAMPLES].mean() - line.central(step)) <= error:
+            return np.asarray(bends / (tolerance + np.abs(slopes).max() / 4))
+        return None
+
+
+def kink(dispute: Dispute) -> Witnesses | None:
+    """Autodiff picks one subgradient by convention, and any other is as good."""
+    jumps = dispute.around.jumps[dispute.measured.line.direction.entries].any()
+    on_kink = (
+        dispute.measured.best.kink or jumps
+    ) and dispute.miss <= dispute.room + dispute.measured.best.kink
+    return replace(dispute.witnesses, autodiff=None) if on_kink else None
+
+
+def kink_in_each_output(dispute: Dispute) -> Witnesses | None:
+    """Each output may follow its own convention, so kinks that cancel in Φ still leave room."""
+    line, step = dispute.measured.line, float(dispute.measured.best.step)
+    near, far = ((line.change(t)[0] + line.change(-t)[0]) / (2 * t) for t in (step, 2 * step))
+    kinks = np.abs(2 * near - far)  # curvature grows with the step, and a kink does not
+    weighted = kinks * np.abs(line.point.cotangent)
+    real = (kinks > np.abs(far - near)) & (weighted > ABOVE_ROUNDING * line.point.rounding / step)
+    holds = real.any() and dispute.miss <= dispute.room + weighted[real].sum()
+    return _without_autodiff(dispute.accept(holds))
+
+
+def kinks_that_meet(dispute: Dispute) -> Witnesses | None:
+    """The claim blends the slopes of neighbouring points, as for the middle of three ties."""
+    slopes = (dispute.claimed, float(dispute.measured.best.slope))
+    holds = dispute.around.blends(dispute.measured.line.direction, slopes, dispute.room)
+    return _without_autodiff(dispute.accept(holds))
+
+
+def still_outputs(dispute: Dispute) -> Witnesses | None:
+    """The miss is slope that belongs to outputs too coarse to show it.
+
+    A softmax output that has rounded to 1 stands still, while its tiny neighbours move.
+    """
+    line, step = dispute.measured.line, float(dispute.measured.best.step)
+    moved, formula = line.moved(step * np.array([1.0, 4.0])), dispute.gradients.formula
+    if dispute.miss > length(line.point.rounding[~moved]) / step:
+        return None
+    visible = formula.gradient(formula.compiled.rule, cotangent=line.point.cotangent * moved)
+    off = dispute.measured.excludes(line.direction.dot(visible), dispute.witnesses.rule.radius)
+    return dispute.accept(not off)
+
+
+def kink_within_the_step(dispute: Dispute) -> Witnesses | None:
+    """A quotient is the derivative's mean over the step, and the rule has just that mean."""
+    return dispute.accept(dispute.bends is not None and np.median(dispute.bends) <= 1)
+
+
+def ripple(dispute: Dispute) -> Witnesses | None:
+    """The function is far from smooth even over the smallest step, so quotients say nothing."""
+    samples = dispute.measured.samples
+    change = np.fmax.reduce(np.abs(samples.quotients[:, 0])) * samples.steps[0]
+    size = samples.rounding / samples.eps + change  # an output of 0 has no rounding to go by
+    rough = dispute.measured.best.noise > samples.eps**0.5 * size and not samples.still[:, 0].all()
+    autodiff = dispute.witnesses.autodiff
+    seconded = autodiff is not None and autodiff.meets(dispute.witnesses.rule)
+    return dispute.silence(
+        (rough and seconded) or (dispute.bends is not None and np.median(dispute.bends) > 1)
+    )
+
+
+def rounding_inside(dispute: Dispute) -> Witnesses | None:
+    """Wider steps measure the claim, and the finer ones only saw a tread of hidden rounding."""
+    samples, best, rivals = dispute.measured.samples, dispute.measured.best, dispute.rivals
+    if not len(rivals) or rivals[0] < best.rung:
+        return None
+    between = slice(int(best.rung), rivals[0] + 1)
+    leap = (best.spreads[between] * samples.steps[between]).max() / ladder.SAFETY
+    share = leap * samples.eps / samples.rounding
+    if share <= max(samples.eps**0.5, ladder.SAFETY * SINGLE):
+        return _without_autodiff(dispute.accept(True))
+    return dispute.silence(share <= ladder.FEATURE)
+
+
+def stairs(dispute: Dispute) -> Witnesses | None:
+    """Fine steps measure the claim on a tread, while wider ones climb a staircase.
+
+    If the program rounds on purpose, the tread's slope is the true one. Otherwise the stairs may
+    be a search that has not ended, and autodiff, which sees only the tread, is no evidence.
+    """
+    measured, jaxpr = dispute.measured, dispute.gradients.wide.compiled.function.jaxpr
+    finer = dispute.rivals[dispute.rivals < measured.best.rung]
+    if not len(finer):
+        return None
+    if jaxpr and any(map(_rounds, jaxprs.equations(jaxpr))):
+        return dispute.silence(True)
+    tread = measured.samples.steps[finer[-1] + ladder.SHORT - 2]  # the widest step of those runs
+    return _without_autodiff(dispute.silence(tread > FINEST_STAIRS * measured.line.unit))
+
+
+EXCUSES: tuple[Callable[[Dispute], Witnesses | None], ...] = (
+    kink,
+    kink_in_each_output,
+    kinks_that_meet,
+    still_outputs,
+    kink_within_the_step,
+    ripple,
+    rounding_inside,
+    stairs,
+)
+
+
+def settle(dispute: Dispute) -> tuple[Verdict, Witnesses, tuple[str, ...]]:
+    """The verdict, the witnesses that it rests on, and the name of the excuse if there is one."""
+    found: tuple[Verdict, Witnesses, tuple[str, ...]]
+    found = decide(dispute.witnesses), dispute.witnesses, ()
+    for excuse in EXCUSES:
+        if found[0] == "ok":
+            break
+        if (witnesses := excuse(dispute)) and decide(witnesses) not in ("wrong", found[0]):
+            found = decide(witnesses), witnesses, (name_of(excuse),)
+    return found
+
+
+def name_of(excuse: Callable[..., object]) -> str:
+    """An excuse as a report spells it."""
+    return excuse.__name__.replace("_", " ")
+
+
+def _without_autodiff(witnesses: Witnesses | None) -> Witnesses | None:
+    return witnesses and replace(witnesses, autodiff=None)
+
+
+def _rounds(equation: jaxprs.Equation) -> bool:
+    name, kinds = equation.primitive.name, [atom.aval for atom in equation.invars]
+    truncates = name == "convert_element_type" and equation.params["new_dtype"].kind in "iu"
+    return name in ("floor", "ceil", "round", "rem") or (truncates and kinds[0].dtype.kind == "f")

@@ -1,0 +1,204 @@
+"""Every gradient at one point under one cotangent, and the scales on which they are compared."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from itertools import chain
+
+import numpy as np
+
+from jaxnet.check.access.compiled import SINGLE, Widened
+from jaxnet.check.access.layout import Vector, rms
+from jaxnet.check.access.point import Point
+
+DRAWS = 3
+"""How many random draws a scale is taken from. One alone can be small by chance."""
+
+NEIGHBOURS = 16
+"""How many opposite pairs of neighbouring points are sampled, at most."""
+
+
+def slack(eps: float) -> float:
+    """A relative size between rounding and anything else: a third of the digits."""
+    return float(eps ** (2 / 3))
+
+
+@dataclass(frozen=True, eq=False)
+class Gradients:
+    """The gradients, entry by entry.
+
+    Attributes:
+        as_run: The point in the user's dtypes.
+        wide: The point at the best precision, which may be the same.
+        rng: The source of probes and neighbours.
+        rtol: The error that the user accepts, as a share of each leaf's gradient.
+    """
+
+    as_run: Point
+    wide: Point
+    rng: np.random.Generator
+    rtol: float = 0.0
+    _allowed: dict[object, Vector] = field(default_factory=dict, init=False)
+
+    def weighted(self, cotangent: Vector) -> "Gradients":
+        """The same under another cotangent."""
+        as_run = self.as_run.weighted(cotangent)
+        wide = as_run if self.wide is self.as_run else self.wide.weighted(cotangent)
+        return replace(self, as_run=as_run, wide=wide)
+
+    @cached_property
+    def hand(self) -> Vector:
+        """The rule's gradient as the user gets it."""
+        return self.as_run.gradient(self.as_run.compiled.rule)
+
+    @cached_property
+    def formula(self) -> Point:
+        """The widest point at which the rule runs, and is finite wherever it is for the user."""
+        runs = np.isfinite(self._wide_hand[np.isfinite(self.hand)]).all()
+        return self.wide if runs and self.wide.compiled.rule else self.as_run
+
+    @property
+    def claimed(self) -> Vector:
+        """The rule's gradient at that point."""
+        return self.hand if self.formula is self.as_run else self._wide_hand
+
+    @cached_property
+    def autodiff(self) -> Vector:
+        """Autodiff's gradient at the best precision, or NaN if there is none."""
+        return self.wide.gradient(self.wide.compiled.autodiff)
+
+    @cached_property
+    def constants_eps(self) -> float:
+        """How good the numbers written into the formula are. In float32 code, no better."""
+        compiled = self.formula.compiled
+        if self.formula is self.as_run or not isinstance(compiled, Widened):
+            return compiled.eps
+        return max(compiled.source.eps, min(SINGLE, self.as_run.compiled.eps))
+
+    @property
+    def guide(self) -> Point:
+        """Where `nearby` runs."""
+        return self.wide if self.wide.compiled.autodiff else self.formula
+
+    def nearby(self, x: Vector | None = None, cotangent: Vector | None = None) -> Vector:
+        """The best gradient that comes cheap: autodiff's, or else the formula's."""
+        compiled = self.guide.compiled
+        x = None if x is None else compiled.inputs.rounded(x)
+        return self.guide.gradient(compiled.autodiff or compiled.rule, x, cotangent)
+
+    def neighbours(self, distance: float) -> Iterator[Vector]:
+        """`nearby` at opposite pairs of points, about this share of each entry away."""
+        for _ in range(NEIGHBOURS):
+            offset = distance * self.guide.nudge(self.rng)
+            yield from (self.nearby(self.guide.x + offset), self.nearby(self.guide.x - offset))
+
+    @cached_property
+    def scale(self) -> Vector:
+        """Each entry's size, or that of its terms if they cancel, which other signs reveal."""
+        signed = (self.nearby(None, signs * self.wide.cotangent) for signs in self.signs)
+        return largest(chain([self.autodiff, self.claimed], signed))  # autodiff may be blind
+
+    @cached_property
+    def sensitivity(self) -> Vector:
+        """How fast each entry changes as the inputs change in proportion, kinks aside."""
+        step = slack(self.guide.compiled.eps)  # wide enough for a rule's own noise not to count
+
+        def change(offset: Vector) -> Vector:
+            near, far = (self.nearby(self.guide.x + k * offset) for k in (1, 2))
+            return np.asarray(np.abs(far - near))
+
+        offsets = (step * self.guide.nudge(self.rng) for _ in range(DRAWS))
+        return largest(np.fmin(change(offset), change(-offset)) for offset in offsets) / step
+
+    @cached_property
+    def autodiff_loss(self) -> Vector | None:
+        """How far plain autodiff is off in the user's dtypes, here and a rounding away."""
+        as_run, plain = self.as_run, self.as_run.compiled.autodiff
+        if not (self.wide.compiled.autodiff and plain):
+            return None
+        if self.wide is as_run:  # with nothing finer to compare with, see what is not smooth
+            steps = (as_run.compiled.eps**0.4 * as_run.nudge(self.rng) for _ in range(DRAWS))
+            return largest(np.fmin(self._roughness(a), self._roughness(-a)) for a in steps)
+        offsets = [0, *(2 * as_run.compiled.eps * as_run.nudge(self.rng) for _ in range(DRAWS))]
+        points = (as_run.compiled.inputs.rounded(as_run.x + offset) for offset in offsets)
+        return largest(as_run.gradient(plain, x) - self.nearby(x) for x in points)
+
+    @cached_property
+    def resolvable(self) -> Vector:
+        """The slope that moves the outputs which an entry feeds by their own size.
+
+        Times eps, it is the least slope that those outputs can show. A slope that dies away
+        quickly has less room in which to act.
+        """
+        point = self.as_run
+        heights = np.abs(point.cotangent) * np.nan_to_num(np.abs(point.y), posinf=0)
+        fed = np.full(len(point.x), np.nan)
+        if self.signs:
+            ones = ~point.unweighted
+            fed = np.divide(
+                *(largest(self.nearby(None, s * w) for s in self.signs) for w in (heights, ones))
+            )
+        fed[~np.isfinite(fed)] = rms(heights[~point.unweighted])
+        decay = np.nan_to_num(self.sensitivity / self.scale, posinf=0)
+        return np.asarray(np.nan_to_num(fed * (1 + decay) / point.sizes, posinf=0))
+
+    @cached_property
+    def vanishing(self) -> Vector:
+        """For a leaf whose gradient is zero or mere noise, the slope that its size stands for."""
+        point, level = self.as_run, np.zeros(len(self.as_run.x))
+        sizes = np.abs(point.cotangent) * np.maximum(np.nan_to_num(np.abs(point.y), posinf=0), 1)
+        step = 4 * self.guide.compiled.eps
+        for leaf in point.compiled.inputs.leaves:
+            usual = rms(sizes[~point.unweighted]) / point.typical(leaf)
+            if rms(self.scale[leaf.span]) > slack(max(step, self.constants_eps)) * usual:
+                continue
+            # Noise changes wholly when the inputs move by a few roundings.
+            cotangent = self.wide.cotangent * (self.signs[0] if self.signs else 1)
+            places = (
+                self.guide.x + k * step * self.guide.nudge(self.rng) for k in range(DRAWS + 1)
+            )
+            here, *near = (np.nan_to_num(self.nearby(x, cotangent)[leaf.span]) for x in places)
+            if rms(here) <= 4 * rms(largest(there - here for there in near)):
+                level[leaf.span] = usual
+        return level
+
+    @cached_property
+    def level(self) -> Vector:
+        """For each entry, the size of its leaf's gradient, of which errors are a share."""
+        return np.maximum(self.by_leaf(np.max, self.scale), self.vanishing)
+
+    def allowed(self, allowance: Callable[["Gradients", float], Vector], eps: float) -> Vector:
+        """An allowance, worked out once."""
+        if (allowance, eps) not in self._allowed:
+            self._allowed[allowance, eps] = allowance(self, eps)
+        return self._allowed[allowance, eps]
+
+    def by_leaf(self, summary: Callable[[Vector], float], values: Vector) -> Vector:
+        """A summary of each leaf's values, repeated for its entries."""
+        parts = [values[leaf.span] for leaf in self.as_run.compiled.inputs.leaves]
+        return np.repeat([summary(a) if len(a) else 0 for a in parts], list(map(len, parts)))
+
+    @cached_property
+    def signs(self) -> list[Vector]:
+        """Random signs for the outputs, if there are several."""
+        size = len(self.wide.y)
+        return [
+            1 - 2 * self.rng.integers(2, size=size, dtype=np.int8)
+            for _ in range(DRAWS * (size > 1))
+        ]
+
+    def _roughness(self, offset: Vector) -> Vector:
+        """A third difference, all on one side of the point, since it may be a kink."""
+        values = [self.nearby(self.guide.x + k * offset) for k in (1, 2, 3, 4)]
+        return np.asarray(np.abs(np.diff(values, 3, axis=0)[0]))
+
+    @cached_property
+    def _wide_hand(self) -> Vector:
+        return (
+            self.hand if self.wide is self.as_run else self.wide.gradient(self.wide.compiled.rule)
+        )
+
+
+def largest(vectors: Iterable[Vector]) -> Vector:
+    """Each entry's largest size among the vectors in which it is finite, or 0."""
+    return np.asarray(reduce(np.maximum, (np.nan_to_num(np.abs(v), posinf=0) for v in vectors)))

@@ -1,0 +1,59 @@
+"""Programs that are right only to a tolerance, or only on average: solvers and samplers."""
+
+from math import comb
+
+import numpy as np
+
+from jaxnet.check.access.compiled import DOUBLE, Program
+from jaxnet.check.access.layout import Leaf, length
+from jaxnet.check.programs import jaxprs, loops
+from jaxnet.check.programs.promotion import is_sampler
+from jaxnet.check.slopes.differences import Line
+from jaxnet.check.slopes.probes import probes
+from jaxnet.check.verdicts.gradients import Gradients
+
+SHARES = np.linspace(-0.6, 0.6, 49)
+"""Where along a probe the slope is watched: far enough for the count of iterations to change."""
+
+ORDER = 8
+"""Differences of this order leave nothing of a smooth slope, and magnify a jump."""
+
+
+def iterates(program: Program | None) -> bool:
+    """Whether the program has a loop that runs until a test on floats is met."""
+    return program is not None and loops.iterates(program.jaxpr)
+
+
+def samples(program: Program) -> bool:
+    """Whether the program draws numbers by rejection, from a law that depends on floats."""
+    return program.jaxpr is not None and any(map(is_sampler, jaxprs.equations(program.jaxpr)))
+
+
+def may_be_a_solver(gradients: Gradients) -> bool:
+    """Whether the function or its rule is seen to iterate, or might do so unseen."""
+    compiled = gradients.wide.compiled
+    unseen = compiled.function.jaxpr is None and compiled.eps == DOUBLE
+    return unseen or iterates(compiled.function) or iterates(gradients.formula.compiled.rule)
+
+
+def roughness(gradients: Gradients, leaf: Leaf) -> tuple[float, float]:
+    """How much the function's slope jumps about, and its rule's, as shares of the leaf's gradient.
+
+    A solver's slope jumps wherever it takes one step more, by about as much as it is off. At a
+    kink the rule jumps with it, and that does not count.
+    """
+    point, rule = gradients.wide, gradients.formula
+    entries, step = leaf.entries[point.sizes[leaf.span] > 0], point.compiled.eps**0.4
+    jumps = []
+    for direction in probes(point, entries, gradients.claimed, gradients.rng):
+        line = Line(point, direction, gradients.claimed)
+        places = (rule.compiled.inputs.rounded(line.position(t)) for t in SHARES)
+        claimed = [direction.dot(rule.gradient(rule.compiled.rule, x)) for x in places]
+        slopes = [line.central(step, around=t) for t in SHARES]
+        own, rules = np.diff([slopes, claimed], ORDER)
+        erratic = np.abs(own - rules) > np.abs(own) / 4
+        found = [np.abs(s[erratic & np.isfinite(s)]).max(initial=0) for s in (own, rules)]
+        jumps.append(np.divide(found, length(direction.values)))
+    # One probe alone may meet no jump, or stray to where the solver breaks down.
+    own, rules = np.median(jumps, 0) / comb(ORDER - 1, ORDER // 2) / gradients.level[leaf.span][0]
+    return float(own), float(rules)
