@@ -131,4 +131,4 @@ def rms(vector: Vector) -> float:
 
 def _sharding(leaf: Any) -> Any:
     sharding = getattr(leaf, "sharding", None)
-    return sharding if isinstance(sharding, jax.NamedSharding) else None
+    return sharding if isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh) else None

@@ -1,5 +1,6 @@
 """The point at which a check happens, as the user runs it and in the widest dtype to be had."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -67,7 +68,9 @@ class Point:
             try:
                 return at(program, self.x)
             except Exception as error:
-                raise RuleError(f"{type(error).__name__}: {error}") from error
+                # What a callback raises comes back wrapped in its own traceback.
+                causes = re.findall(r"\w*Error: .*", f"{type(error).__name__}: {error}")
+                raise RuleError(causes[-1] if causes else repr(error)) from error
         if program and x is not None:
             with optional("a gradient outside the domain"):
                 return at(program, x)

@@ -6,8 +6,9 @@ and its trusted gradient, so a rule never sets its own tolerance.
 
 import numpy as np
 
+from jaxnet.check.access.compiled import DOUBLE
 from jaxnet.check.access.layout import Vector, rms
-from jaxnet.check.verdicts.gradients import Gradients
+from jaxnet.check.verdicts.gradients import Gradients, slack
 
 ROUNDINGS = 4
 """How many roundings of an output, or of a usual entry, a lost slope may amount to."""
@@ -45,7 +46,10 @@ def zero_gradient(gradients: Gradients, eps: float) -> Vector:
 def small_entry(gradients: Gradients, eps: float) -> Vector:
     """The miss is lost both in the rounding of the leaf and in that of the outputs it feeds."""
     usual = gradients.by_leaf(rms, gradients.scale)
-    return np.asarray(ROUNDINGS * eps * np.minimum(usual, gradients.resolvable))
+    # An entry whose terms cancel exactly has no scale of its own to be judged on.
+    cancels = (gradients.scale <= slack(DOUBLE) * usual) & (gradients.hand != 0)
+    hidden = np.where(cancels, usual, np.minimum(usual, STEEP_ROUNDINGS * gradients.resolvable))
+    return ROUNDINGS * eps * hidden
 
 
 def kink_nearby(gradients: Gradients, eps: float) -> Vector:

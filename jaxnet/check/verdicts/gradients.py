@@ -83,7 +83,7 @@ class Gradients:
     def nearby(self, x: Vector | None = None, cotangent: Vector | None = None) -> Vector:
         """The best gradient that comes cheap: autodiff's, or else the formula's."""
         compiled = self.guide.compiled
-        x = None if x is None else compiled.inputs.rounded(x)
+        x = self.guide.x if x is None else compiled.inputs.rounded(x)
         return self.guide.gradient(compiled.autodiff or compiled.rule, x, cotangent)
 
     def neighbours(self, distance: float) -> Iterator[Vector]:
