@@ -8,6 +8,7 @@ from jaxnet.check.functions import check_grad, check_jvp, check_rule, check_vjp
 from jaxnet.check.networks import check_layer, check_objective
 from jaxnet.check.numerical import NumericalEstimate, numerical_estimate, numerical_grad
 from jaxnet.check.reports.report import GradientError, Report, Row
+from jaxnet.check.search import search
 from jaxnet.core import *  # noqa: F403
 from jaxnet.core.autodiff import custom_vjp
 from jaxnet.core.chain import Chain, chain
@@ -103,6 +104,7 @@ __all__ = [
     "octave",
     "predict",
     "save",
+    "search",
     "summary",
     "symmetric_uniform",
     "tie",

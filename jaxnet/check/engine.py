@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jaxnet.check.access.layout import Leaf
 from jaxnet.check.access.point import Point, RuleError, point_as_run, widest_point
 from jaxnet.check.finite import births_in_gradient, births_in_results
 from jaxnet.check.reports import tolerances
+from jaxnet.check.reports.hints import hint
 from jaxnet.check.reports.report import Row
 from jaxnet.check.reports.rows import Answer, row_of
 from jaxnet.check.verdicts import cotangents, solvers
@@ -37,10 +39,12 @@ def check(
     *,
     rtol: float | None = None,
     received: list[Any] | None = None,
+    explain: bool = True,
 ) -> list[Row]:
     """One row for each leaf of `args`, a tree of floats, or one that says why there are none.
 
     `received` is a cotangent that the rule really gets, with an array for each float output.
+    Unless `explain`, no time is spent on hints.
     """
     if is_traced((args, fixed)):
         raise TypeError("a check needs values, but got tracers: call it outside jit, vmap and grad")
@@ -71,15 +75,16 @@ def check(
             solves = solvers.iterates(as_run.compiled.rule)
             main, tried = (real, [real]) if solves else (main, [real, *tried])
 
+        hints = partial(hint, batch_size=batch_size) if explain else lambda _: ""
+
         def rows(leaves: list[Leaf], rtol: float) -> list[Row]:
             answers = _answers(replace(start, rtol=rtol), leaves, tried, main)
-            return [row_of(name, leaf, answers[leaf], batch_size) for leaf in leaves]
+            return [row_of(name, leaf, answers[leaf], hints) for leaf in leaves]
 
         leaves = [leaf for leaf in as_run.compiled.inputs.leaves if len(leaf.entries)]
         found = dict(zip(leaves, rows(leaves, rtol or 0), strict=True))
-        found = {
-            leaf: _with_birthplace(row, as_run.weighted(main.values)) for leaf, row in found.items()
-        }
+        for leaf in leaves if explain else ():
+            found[leaf] = _with_birthplace(found[leaf], as_run.weighted(main.values))
         if solvers.samples(wide.compiled.function):
             found = {leaf: tolerances.of_sampler(row) for leaf, row in found.items()}
         if rtol is None:

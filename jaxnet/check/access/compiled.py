@@ -25,7 +25,7 @@ Pullback: TypeAlias = Callable[[Tree, Tree, list[Any]], list[Any]]
 
 SINGLE, DOUBLE = (float(np.finfo(dtype).eps) for dtype in (np.float32, np.float64))
 
-_AS_WRITTEN = {"xla_allow_excess_precision": False}
+AS_WRITTEN = {"xla_allow_excess_precision": False}
 """XLA may skip a rounding in one program and keep it in the next. A check keeps them all."""
 
 
@@ -107,7 +107,7 @@ def trace(function: Callable[..., Any], *example: Any) -> tuple[Any, jaxprs.Jaxp
     """
     with optional("a trace"):  # a real fault will raise again when the function is called
         if not is_narrowed(example):
-            jitted = jax.jit(lambda *args: function(*args), compiler_options=_AS_WRITTEN)
+            jitted = jax.jit(lambda *args: function(*args), compiler_options=AS_WRITTEN)
             jaxpr = jitted.trace(*example).jaxpr
             again = jax.make_jaxpr(lambda *args: function(*args))(*example)
             if jaxprs.same_constants(jaxpr, again):
@@ -190,7 +190,7 @@ class Compiled:
             y, back = jax.vjp(lambda a: rewrite(jaxpr)(*a, *jax.tree.leaves(fixed)), leaves)
             return list(back(cast_like(cotangents, y))[0])
 
-        jitted = jax.jit(pullback, compiler_options=_AS_WRITTEN)
+        jitted = jax.jit(pullback, compiler_options=AS_WRITTEN)
         return self._tried(lambda: Program(jitted, None, self.function.wide))
 
     def widened(self, traced_in: Any, runs_in: Any) -> "Widened":

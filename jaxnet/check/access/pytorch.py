@@ -27,7 +27,7 @@ def to_arrays(tree: Tree) -> Tree:
 
     def array(tensor: Any) -> Any:
         tensor = tensor.detach().to_dense()
-        if tensor.element_size() < 4:  # NumPy lacks some half-precision dtypes
+        if _is_half(tensor.dtype):
             return tensor.float().numpy(force=True).astype(jnp.dtype(str(tensor.dtype)[6:]))
         return tensor.numpy(force=True).copy()
 
@@ -35,16 +35,20 @@ def to_arrays(tree: Tree) -> Tree:
 
 
 def to_tensors(arrays: Tree, like: Tree) -> Tree:
-    """The inverse, with the device and the strides of each tensor in `like`."""
-
-    def tensor(array: Any, like: Any) -> Any:
-        torch, array = sys.modules["torch"], np.asarray(array)
-        values = torch.from_numpy(np.array(array, np.promote_types(array.dtype, np.float32)))
-        return torch.empty_like(like, dtype=getattr(torch, array.dtype.name)).copy_(values)
-
+    """The inverse, for a tree shaped like `like`."""
     return jax.tree.map(
-        lambda a, b: tensor(a, b) if _is_float(b) and is_array(a) else a, arrays, like
+        lambda a, b: to_tensor(a, b) if _is_float(b) and is_array(a) else a, arrays, like
     )
+
+
+def to_tensor(array: Any, like: Any) -> Any:
+    """A tensor on the device of `like`, and with its strides if the shapes are the same."""
+    torch, array = sys.modules["torch"], np.asarray(array)
+    dtype = getattr(torch, array.dtype.name)
+    values = torch.from_numpy(np.array(array, np.float32 if _is_half(dtype) else None))
+    if array.shape != tuple(like.shape):
+        return values.to(like.device, dtype)
+    return torch.empty_like(like, dtype=dtype).copy_(values)
 
 
 class Autograd:
@@ -109,6 +113,11 @@ def gradient_of(f: Callable[..., Tree], weight: Callable[[int, Any], Any]) -> Ca
 def _gradients(outputs: list[Any], inputs: list[Any], weights: list[Any], **options: bool) -> Any:
     grad = sys.modules["torch"].autograd.grad
     return list(grad(outputs, inputs, weights, materialize_grads=True, **options))
+
+
+def _is_half(dtype: Any) -> bool:
+    """Whether it must pass through float32, since PyTorch cannot hand bfloat16 to NumPy."""
+    return bool(dtype.is_floating_point and dtype.itemsize < 4)
 
 
 def _is_float(leaf: Any) -> bool:

@@ -4,7 +4,7 @@ import html
 import math
 import textwrap
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import ROUND_UP, Context
 from io import StringIO
 from typing import Any, Literal
@@ -69,9 +69,19 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The rows of a check. It is true only when ok, and prints as a table."""
+    """The rows of a check. It is true only when ok, and prints as a table.
+
+    Attributes:
+        rows: The rows.
+        args: The failing arguments, if a search found some.
+        found: What is special about them.
+        line: The source text of a check that fails on them.
+    """
 
     rows: tuple[Row, ...]
+    args: tuple[Any, ...] | None = field(default=None, compare=False)
+    found: str = ""
+    line: str = ""
 
     @property
     def verdict(self) -> Verdict:
@@ -94,17 +104,18 @@ class Report:
         Console(file=text, width=1000, color_system=None, force_jupyter=False).print(table)
         lines = [line.rstrip() for line in text.getvalue().splitlines()]
         notes = [textwrap.fill(note, 100, subsequent_indent="    ") for note in self._notes()]
-        return "\n".join([self._headline(), *lines, *notes])
+        return "\n".join([self._headline(), *lines, *notes, *filter(None, [printable(self.line)])])
 
     def _repr_html_(self) -> str:
-        def line(tag: str, cells: Iterable[str], style: str = "") -> str:
+        def tags(tag: str, cells: Iterable[str], style: str = "") -> str:
             inner = "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
             return f'<tr style="{style}">{inner}</tr>'
 
-        rows = [line("td", _cells(row), _STYLES.get(row.verdict, "")) for row in self.rows]
+        rows = [tags("td", _cells(row), _STYLES.get(row.verdict, "")) for row in self.rows]
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
-        table = f"<table>{line('th', _COLUMNS)}{''.join(rows)}</table>"
-        return f"<p><b>{self._headline()}</b></p>{table}{notes}"
+        line = self.line and f"<pre>{html.escape(self.line)}</pre>"
+        table = f"<table>{tags('th', _COLUMNS)}{''.join(rows)}</table>"
+        return f"<p><b>{self._headline()}</b></p>{table}{notes}{line}"
 
     def _headline(self) -> str:
         verdicts = [row.verdict for row in self.rows]
@@ -114,7 +125,8 @@ class Report:
 
     def _notes(self) -> list[str]:
         noted = (row for row in self.rows if row.hint)
-        return [printable(f"{row.rule} {row.leaf}".strip() + f": {row.hint}") for row in noted]
+        notes = [f"{row.rule} {row.leaf}".strip() + f": {row.hint}" for row in noted]
+        return [printable(note) for note in (*notes, self.found) if note]
 
 
 class GradientError(AssertionError):
@@ -125,10 +137,10 @@ class GradientError(AssertionError):
         self.report = report
 
 
-def conclude(rows: Iterable[Row], raises: bool) -> Report:
+def conclude(rows: Report | Iterable[Row], raises: bool) -> Report:
     """The report of these rows, raised as a `GradientError` unless it is ok."""
     __tracebackhide__ = True  # pytest shows the caller's line and the table
-    report = Report(tuple(rows))
+    report = rows if isinstance(rows, Report) else Report(tuple(rows))
     if raises and not report:
         raise GradientError(report)
     return report

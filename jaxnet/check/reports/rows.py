@@ -1,5 +1,6 @@
 """The answers about one leaf, under all the cotangents, as one row."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,7 +9,6 @@ from jax.tree_util import keystr
 
 from jaxnet.check.access.layout import Leaf, length
 from jaxnet.check.reports.evidence import Evidence
-from jaxnet.check.reports.hints import hint
 from jaxnet.check.reports.report import Row
 from jaxnet.check.verdicts.as_run import AsRun
 from jaxnet.check.verdicts.finding import Finding
@@ -76,7 +76,7 @@ class Answer:
         return Answer(verdict, name, compared.error, (), fields, evidence)
 
 
-def row_of(rule: str, leaf: Leaf, answers: list[Answer], batch_size: int | None) -> Row:
+def row_of(rule: str, leaf: Leaf, answers: list[Answer], hint: Callable[[Evidence], str]) -> Row:
     """The row that shows the worst answer, or else the main one with the worst error of all."""
     order = ["wrong", "inconclusive", "ok"]
     shown = min(answers, key=lambda answer: (order.index(answer.verdict), not answer.fields))
@@ -88,7 +88,7 @@ def row_of(rule: str, leaf: Leaf, answers: list[Answer], batch_size: int | None)
     )
     if shown.evidence:
         evidence = shown.evidence
-        row = replace(row, hint=hint(evidence, batch_size), error=max(shown.error, evidence.error))
+        row = replace(row, hint=hint(evidence), error=max(shown.error, evidence.error))
         if 0 < (size := length(evidence.true)) < np.inf:
             cosine = (evidence.hand / (length(evidence.hand) or 1)) @ (evidence.true / size)
             row = replace(row, cosine=float(cosine), norm_ratio=length(evidence.hand) / size)

@@ -15,7 +15,7 @@ from jaxnet.check.access.layout import Vector, length
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.slopes import ladder
 from jaxnet.check.slopes.measure import FINEST_STAIRS, Measurement
-from jaxnet.check.verdicts.gradients import Gradients
+from jaxnet.check.verdicts.gradients import Gradients, slack
 from jaxnet.check.verdicts.kinks import Neighbourhood
 from jaxnet.check.verdicts.table import Interval, Verdict, Witnesses, decide
 
@@ -135,6 +135,13 @@ def still_outputs(dispute: Dispute) -> Witnesses | None:
     return dispute.accept(not off)
 
 
+def faint_slope(dispute: Dispute) -> Witnesses | None:
+    """Autodiff agrees, and both are off by no more than the rounding of large terms that cancel."""
+    samples, autodiff = dispute.measured.samples, dispute.witnesses.autodiff
+    faint = slack(samples.eps) * samples.rounding / samples.eps / dispute.measured.line.unit
+    return dispute.accept(autodiff is not None and autodiff.meets(dispute.witnesses.rule) and dispute.miss <= faint)
+
+
 def kink_within_the_step(dispute: Dispute) -> Witnesses | None:
     """A quotient is the derivative's mean over the step, and the rule has just that mean."""
     return dispute.accept(dispute.bends is not None and np.median(dispute.bends) <= 1)
@@ -187,6 +194,7 @@ EXCUSES: tuple[Callable[[Dispute], Witnesses | None], ...] = (
     kink_in_each_output,
     kinks_that_meet,
     still_outputs,
+    faint_slope,
     kink_within_the_step,
     ripple,
     rounding_inside,

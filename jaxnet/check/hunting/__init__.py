@@ -1,0 +1,1 @@
+"""Looking for the input at which a gradient fails, and making it small."""

@@ -1,0 +1,123 @@
+"""A cheap look at one point, which clears most and leaves the others to the full check."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from jaxnet.check.access.compiled import AS_WRITTEN, Compiled, optional, settings, widened
+from jaxnet.check.access.layout import Layout, Vector, length
+from jaxnet.check.access.point import Point, point_in, widest_point
+from jaxnet.check.slopes.probes import probes
+from jaxnet.check.verdicts import cotangents
+from jaxnet.check.verdicts.gradients import slack
+from jaxnet.core.trees import Tree, float_info
+
+ROUNDINGS = 16
+"""How many roundings of the output a difference may be off by."""
+
+_QUICK = AS_WRITTEN | {"xla_backend_optimization_level": 0}
+"""The program runs a few times on small arrays, so its compilation is what takes the time."""
+
+
+class Screen:
+    """The function, its rule and the function in float64, as one program for one set of shapes."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        self.compiled = compiled
+        self._run, self._eps, self._outputs = _fused(compiled) or _separate(compiled)
+
+    def look(
+        self, floats: Tree, fixed: Tree, rng: np.random.Generator
+    ) -> Literal["outside", "clear", "suspect"]:
+        """Compare the rule with a quotient along two directions through each leaf."""
+        inputs, outputs = self.compiled.inputs, self._outputs
+        x = inputs.pack(jax.tree.leaves(floats))
+        signs = rng.choice([-1, 1], outputs.size) if outputs.size > 1 else 1
+        cotangent = outputs.rounded(signs * rng.integers(4, 12, outputs.size) / 8).astype(float)
+        y, hand, centre = self._run(x, x.astype(float), fixed, cotangent)
+        if not all(_has_room(y[leaf.span], leaf.dtype) for leaf in outputs.leaves):
+            return "outside"
+        if not np.isfinite(hand[np.isfinite(x)]).all():
+            return "suspect"
+
+        point, step = Point(self.compiled, fixed, x, y, cotangent), self._eps**0.4
+        share = max(slack(self.compiled.eps), self._eps**0.3 / 4)
+        for leaf in inputs.leaves:
+            entries = leaf.entries[point.sizes[leaf.span] > 0]
+            for direction in list(probes(point, entries, hand, rng))[:2] if len(entries) else ():
+                offset = np.zeros(len(x))
+                offset[direction.entries] = step * direction.values
+                sides = [
+                    self._run(x, x + k * offset, fixed, cotangent)[2] - centre for k in (1, -1)
+                ]
+                slopes = np.array(sides) @ cotangent / [step, -step]
+                noise = ROUNDINGS * self._eps * length(centre[np.any(sides, 0)]) / step
+                room = noise + share * length(hand[direction.entries] * direction.values)
+                if (
+                    np.isfinite(slopes).any()
+                    and abs(np.nanmean(slopes) - direction.dot(hand)) > room
+                ):
+                    return "suspect"
+        return "clear"
+
+
+_Run = tuple[Callable[..., tuple[Vector, Vector, Vector]], float, Layout]
+
+
+def _fused(compiled: Compiled) -> _Run | None:
+    """One compiled program, if all three can be traced."""
+    function, rule = compiled.function.jaxpr, compiled.rule and compiled.rule.jaxpr
+    with optional("a fused screen"):
+        wide = compiled.widened(None, np.float64)
+        programs = [jaxpr_as_fun(jaxpr) for jaxpr in (function, rule, wide.function.jaxpr)]
+        inputs, outputs = compiled.inputs, Layout(function.out_avals)
+        precise = Layout(wide.function.jaxpr.out_avals)
+
+        def all_three(x: Any, wide_x: Any, fixed: Any, dy: Any) -> Any:
+            return (
+                programs[0](*x, *fixed),
+                programs[1](*x, *fixed, *dy),
+                programs[2](*wide_x, *widened(fixed)),
+            )
+
+        jitted = jax.jit(all_three, compiler_options=_QUICK)
+
+        def run(x: Vector, wide_x: Vector, fixed: Tree, cotangent: Vector) -> Any:
+            with settings(wide=True):
+                arrays = inputs.unpack(x), wide.inputs.unpack(wide_x), jax.tree.leaves(fixed)
+                y, hand, wide_y = jitted(*arrays, outputs.unpack(cotangent, dual=True))
+            return outputs.pack(y), inputs.pack(hand, dual=True), precise.pack(wide_y)
+
+        return run, wide.eps, outputs
+    return None
+
+
+def _separate(compiled: Compiled) -> _Run:
+    """The same by separate calls, in whatever dtype the function allows."""
+    as_run = point_in(compiled, compiled.args, compiled.fixed)
+    wide = widest_point(as_run, compiled.args, with_rule=False).compiled
+
+    def run(x: Vector, wide_x: Vector, fixed: Tree, cotangent: Vector) -> Any:
+        here = Point(compiled, fixed, x, as_run.y, cotangent)
+        there = Point(
+            wide,
+            widened(fixed, wide.inputs.dtype) if wide is not compiled else fixed,
+            x,
+            as_run.y,
+            cotangent,
+        )
+        moved = there.output(wide.inputs.rounded(wide_x)).astype(float)
+        if not np.array_equal(x, wide_x):
+            return None, None, moved
+        y = here.output(x)
+        return y, here.gradient(compiled.rule, x) if np.isfinite(y).all() else None, moved
+
+    return run, wide.eps, compiled.outputs
+
+
+def _has_room(values: Vector, dtype: Any) -> bool:
+    """Whether values are finite, and far enough from overflow for a gradient to be too."""
+    return bool((np.abs(values) <= float(float_info(dtype).max) / cotangents.HEADROOM**2).all())

@@ -1,0 +1,142 @@
+"""The shapes at which rules tend to fail, among those that a function is seen to accept."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, combinations, islice, zip_longest
+from typing import TypeAlias
+
+import numpy as np
+
+from jaxnet.check.hunting.values import Arrays, redrawn
+from jaxnet.check.programs import jaxprs
+
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+
+Dimension: TypeAlias = tuple[tuple[int, int], ...]
+"""Axes that must change together, each as `(array, axis)`."""
+
+SIZES = (131, 1, 1031, 3, 64, 2, 33, 17, 129, 7, 257, 63)
+"""Primes past the usual blocks, sizes that vanish or broadcast, and those around powers of two."""
+
+MOST_ENTRIES = 2**17
+"""No shape is tried with more entries than this, or than twice the example's."""
+
+MOST_GROUPINGS = 40
+"""How many ways of changing equal sizes together are traced."""
+
+
+def dimensions(shapes: Shapes, accepts: Callable[[Shapes], bool]) -> list[Dimension]:
+    """The smallest groups of equal axes that can change their size, learnt by trying."""
+    axes = defaultdict(list)
+    for array, shape in enumerate(shapes):
+        for axis, size in enumerate(shape):
+            axes[size].append((array, axis))
+    found: list[Dimension] = []
+    for size, equal in axes.items():
+        few = (group for count in range(1, len(equal)) for group in combinations(equal, count))
+        for group in chain(islice(few, MOST_GROUPINGS), [tuple(equal)]):
+            if not any(set(known) <= set(group) for known in found):
+                found += [group] * accepts(resized(shapes, group, 2 * size))
+        rest = tuple(axis for axis in equal if not any(axis in known for known in found))
+        if rest and len(rest) < len(equal) and accepts(resized(shapes, rest, 2 * size)):
+            found.append(rest)
+    return found
+
+
+def special_shapes(
+    shapes: Shapes,
+    free: Sequence[Dimension],
+    blocks: Sequence[int],
+    accepts: Callable[[Shapes], bool],
+    rng: np.random.Generator,
+) -> Iterator[Shapes]:
+    """Each dimension at special sizes, single axes broadcast, and all dimensions at once."""
+    sizes = [*SIZES[:2], *(n + step for n in blocks for step in (1, -1)), *SIZES[2:]]
+    limit, seen = max(MOST_ENTRIES, 2 * _entries(shapes)), {shapes}
+
+    def fits(new: Shapes) -> bool:
+        return new not in seen and _entries(new) <= limit and accepts(new)
+
+    def alone() -> Iterator[Shapes]:
+        for size in sizes:
+            for dimension in free:  # a function may take only multiples of what it was given
+                options = (size, size_of(shapes, dimension) * (min(size, SIZES[0] // 4) | 1))
+                yield from islice(filter(fits, (resized(shapes, dimension, n) for n in options)), 1)
+
+    def broadcast() -> Iterator[Shapes]:
+        others = sorted({size for shape in shapes for size in shape})
+        for array, shape in enumerate(shapes):
+            for axis, size in enumerate(shape):
+                options = others if size == 1 else [1]
+                yield from filter(fits, (resized(shapes, ((array, axis),), n) for n in options))
+        for array, shape in enumerate(shapes):
+            yield from filter(fits, [(*shapes[:array], shape[1:], *shapes[array + 1 :])])
+
+    def together() -> Iterator[Shapes]:
+        for _ in sizes if len(free) > 1 else ():
+            new = shapes
+            for i in rng.permutation(len(free)):
+                changed = resized(new, free[i], int(rng.choice(sizes)))
+                new = changed if fits(changed) else new
+            yield from filter(fits, [new])
+
+    streams = alone(), broadcast(), together()
+    for new in chain.from_iterable(zip_longest(streams[0], *streams)):
+        if new is not None and new not in seen:
+            seen.add(new)
+            yield new
+
+
+def blocks_in(programs: Sequence[jaxprs.Jaxpr], shapes: Shapes) -> list[int]:
+    """Sizes that programs use and the arguments do not have: those of blocks, tiles and chunks."""
+    variables = (v for p in programs for e in jaxprs.equations(p) for v in (*e.invars, *e.outvars))
+    sizes = {size for variable in variables for size in getattr(variable.aval, "shape", ())}
+    sizes -= {size for shape in shapes for size in shape}
+    return sorted(n for n in sizes if isinstance(n, int) and n > 2 and n % 4 == 0)[:2]
+
+
+def with_shapes(example: Arrays, shapes: Shapes, rng: np.random.Generator) -> Arrays:
+    """Ordinary values in other shapes."""
+    pairs = zip(example, shapes, strict=True)
+    return with_valid_indices(
+        [a if a.shape == s else redrawn(a, s, rng) for a, s in pairs], example
+    )
+
+
+def with_valid_indices(arrays: Arrays, before: Arrays) -> Arrays:
+    """Integers kept inside every axis that they may have indexed, since JAX would clamp them."""
+    lengths = [
+        (old, new)
+        for a, b in zip(before, arrays, strict=True)
+        for old, new in zip(a.shape[::-1], b.shape[::-1], strict=False)
+        if 0 < new < old
+    ]
+
+    def valid(array: np.ndarray) -> np.ndarray:
+        limits = [new for old, new in lengths if array.max(initial=0) <= old]
+        return np.where(array > 0, array % min(limits), array) if limits else array
+
+    return [valid(array) if array.dtype.kind in "iu" else array for array in arrays]
+
+
+def resized(shapes: Shapes, dimension: Dimension, size: int) -> Shapes:
+    """The shapes with one dimension at another size."""
+    return tuple(
+        tuple(size if (array, axis) in dimension else old for axis, old in enumerate(shape))
+        for array, shape in enumerate(shapes)
+    )
+
+
+def size_of(shapes: Shapes, dimension: Dimension) -> int:
+    """A dimension's length."""
+    return max(shapes[array][axis] for array, axis in dimension)
+
+
+def shapes_of(arrays: Arrays) -> Shapes:
+    """The shape of each array."""
+    return tuple(array.shape for array in arrays)
+
+
+def _entries(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes))

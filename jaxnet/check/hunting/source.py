@@ -1,0 +1,53 @@
+"""Arguments as source text, to paste into a regression test."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnet.check.access import pytorch
+from jaxnet.core.trees import Tree, is_array, is_inexact
+
+
+def wave(like: Any) -> Any:
+    """Distinct, ordinary values that take few characters to write."""
+    return np.cos(np.arange(like.size)).reshape(like.shape).astype(like.dtype)
+
+
+def source_of(args: tuple[Tree, ...]) -> str:
+    """The arguments of a call, in terms of `np`, `jnp`, `jax` and `torch`."""
+    return ", ".join(repr(jax.tree.map(lambda leaf: _Text(_source(leaf)), arg)) for arg in args)
+
+
+class _Text(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _source(leaf: Any) -> str:
+    if pytorch.is_tensor(leaf):
+        array = pytorch.to_arrays(leaf) if leaf.is_floating_point() else leaf.numpy(force=True)
+        options = f"dtype={leaf.dtype}, device='{leaf.device}', requires_grad={leaf.requires_grad}"
+        return f"torch.tensor({_values(array)}, {options})"
+    if not is_array(leaf):
+        return repr(leaf)
+    if jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return f"jax.random.wrap_key_data({_source(jax.random.key_data(leaf))})"
+    module = "jnp" if isinstance(leaf, jax.Array) else "np"
+    return f"{module}.array({_values(np.asarray(leaf))}, '{leaf.dtype}')"
+
+
+def _values(array: Any) -> str:
+    if array.size > 1 and (array == array.flat[0]).all():
+        return f"np.full({array.shape}, {_literal(array.ravel()[0])})"
+    if array.size > 1 and is_inexact(array) and np.array_equal(array, wave(array)):
+        return f"np.cos(np.arange({array.size})).reshape({array.shape})"
+    return _literal(array)
+
+
+def _literal(array: Any) -> str:
+    if array.ndim:
+        return f"[{', '.join(map(_literal, array))}]"
+    if is_inexact(array) and array.dtype.itemsize < 4:  # these print too few digits of their own
+        array = array.astype(np.float32)
+    return str(array).replace("inf", "np.inf")

@@ -1,0 +1,164 @@
+"""What is searched, as a function of a list of arrays."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import keystr
+
+from jaxnet.check.access import pytorch
+from jaxnet.check.access.compiled import Subject, optional
+from jaxnet.check.access.pullbacks import Task
+from jaxnet.check.engine import check
+from jaxnet.check.hunting.screen import Screen
+from jaxnet.check.hunting.shapes import Shapes, shapes_of, with_shapes
+from jaxnet.check.hunting.values import Arrays
+from jaxnet.check.reports.report import Report
+from jaxnet.core.trees import Tree, is_array, is_inexact, refill
+
+
+class Settings(NamedTuple):
+    """The options of a search that every kind of target shares."""
+
+    where: Callable[..., Any] | None
+    rtol: float | None
+    inexact: list[str]
+    seed: int
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One way of calling the user's code.
+
+    Attributes:
+        args: An ordinary example.
+        names: The name of each argument.
+        tasks: What the engine checks for given arguments.
+        report: The public check of given arguments.
+        call: That check's source text, with … for the arguments.
+        settings: The search's options.
+        mapped: If `vmap` applies, the target under it, for given axes and arguments.
+    """
+
+    args: tuple[Tree, ...]
+    names: list[str]
+    tasks: Callable[[tuple[Tree, ...]], list[Task]]
+    report: Callable[[tuple[Tree, ...]], Report]
+    call: str
+    settings: Settings
+    mapped: Any = None
+    _subjects: dict[Hashable, Subject] = field(default_factory=dict, init=False)
+    _screens: dict[Any, Screen] = field(default_factory=dict, init=False)
+    _accepted: dict[Shapes, bool] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def example(self) -> Arrays:
+        """The arrays of the ordinary example."""
+        return [_to_array(leaf) for leaf in jax.tree.leaves(self.args) if varies(leaf)]
+
+    @property
+    def labels(self) -> list[str]:
+        """The name of each array."""
+        found = jax.tree.leaves_with_path(self.args)
+        return [self.names[path[0].idx] + keystr(path[1:]) for path, leaf in found if varies(leaf)]
+
+    def arguments(self, arrays: Arrays) -> tuple[Tree, ...]:
+        """The arguments with other arrays, each of the kind that the user gave."""
+        given = iter(arrays)
+        leaves = (
+            _like(next(given), leaf) if varies(leaf) else leaf
+            for leaf in jax.tree.leaves(self.args)
+        )
+        return tuple(refill(self.args, leaves))
+
+    def accepts(self, shapes: Shapes) -> bool:
+        """Whether the function and its rule take these shapes. If they can be traced, none is run."""
+        if shapes not in self._accepted:
+            self._accepted[shapes] = False
+            with optional("one shape"):
+                arrays = with_shapes(self.example, shapes, np.random.default_rng(self.settings.seed))
+                subject, floats, fixed = self.tasks(self.arguments(arrays))[0]
+
+                def both_ways(floats: Tree) -> Any:
+                    outputs = filter(is_inexact, jax.tree.leaves(subject.function(floats, fixed)))
+                    return subject.pullback(floats, fixed, [0 * y + 1 for y in outputs])
+
+                jax.eval_shape(both_ways, floats) if self.programs else both_ways(floats)
+                self._accepted[shapes] = True
+        return self._accepted[shapes]
+
+    @cached_property
+    def programs(self) -> list[Any]:
+        """The traces of the function and of its rule at the example, if there are both."""
+        subject, floats, fixed = self._tasks(self.example)[0]
+        compiled = subject.compiled(floats, fixed)
+        found = [compiled.function.jaxpr, compiled.rule and compiled.rule.jaxpr]
+        return found if all(found) else []
+
+    def screen(self, arrays: Arrays) -> Literal["outside", "clear", "suspect"]:
+        """The cheap look. A point is outside if the function refuses it or is not finite there."""
+        with optional("one point"):
+            if (where := self.settings.where) and not holds(where, self.arguments(arrays)):
+                return "outside"
+            for subject, floats, fixed in self._tasks(arrays):
+                if (compiled := subject.compiled(floats, fixed)) not in self._screens:
+                    self._screens[compiled] = Screen(compiled)
+                rng = np.random.default_rng(self.settings.seed)
+                if (found := self._screens[compiled].look(floats, fixed, rng)) != "clear":
+                    return found
+            return "clear"
+        return "outside"
+
+    def is_wrong(self, arrays: Arrays) -> bool:
+        """Whether the full check convicts the rule here."""
+        with optional("one point"):
+            checks = (
+                check("", *task, self.settings.seed, rtol=self.settings.rtol, explain=False)
+                for task in self._tasks(arrays)
+            )
+            return any(row.verdict == "wrong" for rows in checks for row in rows)
+        return False
+
+    def _tasks(self, arrays: Arrays) -> list[Task]:
+        """The tasks, with the subjects of an earlier point that differs only in its floats."""
+        constants = tuple(a.tobytes() for a in arrays if not is_inexact(a))
+        return [
+            (
+                self._subjects.setdefault((order, shapes_of(arrays), constants), subject),
+                floats,
+                fixed,
+            )
+            for order, (subject, floats, fixed) in enumerate(self.tasks(self.arguments(arrays)))
+        ]
+
+
+def holds(where: Callable[..., Any], args: tuple[Tree, ...]) -> bool:
+    """Whether a condition is true, in every entry if it has several."""
+    result = where(*args)
+    return bool(result.all() if hasattr(result, "all") else result)
+
+
+def varies(leaf: Any) -> bool:
+    """Whether a search may change this leaf. Keys, and settings that are not floats, stay."""
+    if is_array(leaf):
+        return not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) and (
+            is_inexact(leaf) or leaf.dtype.kind in "biu"
+        )
+    return pytorch.is_tensor(leaf) or isinstance(leaf, float | complex)
+
+
+def _to_array(leaf: Any) -> Any:
+    leaf = pytorch.to_arrays(leaf)
+    return leaf.numpy(force=True) if pytorch.is_tensor(leaf) else np.asarray(leaf)
+
+
+def _like(array: Any, leaf: Any) -> Any:
+    if pytorch.is_tensor(leaf):
+        return pytorch.to_tensor(array, leaf).requires_grad_(leaf.requires_grad)
+    if isinstance(leaf, jax.Array):
+        return jnp.asarray(array)
+    return array if is_array(leaf) or array.ndim else array.item()

@@ -1,0 +1,151 @@
+"""The values at which rules tend to fail, made from an ordinary example."""
+
+from collections.abc import Iterator, Sequence
+from itertools import permutations, zip_longest
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from jax.extend import core
+
+from jaxnet.check.programs import jaxprs
+from jaxnet.core.trees import float_info, is_inexact
+
+Arrays: TypeAlias = list[Any]
+"""The array leaves of a function's arguments, as NumPy arrays."""
+
+SCALES = (100, 1e-4, 10, 0.03, 1e4, 1e-8, 1e8, 1e-20, 1e18)
+"""Factors that bring out saturation, a forgotten epsilon, an overflow and an underflow."""
+
+LANDMARKS = (0, 1, -1, 100, -100, 20, -20, 1e4, -1e4, 1e-12, 0.5, -np.inf)
+"""Entries at which functions commonly bend, saturate, end or are masked."""
+
+BESIDE = (0, -0.01, 0.01, -1e-4, 1e-4, -0.1, 0.1)
+"""How far from a threshold to look. A rule and its function may switch at slightly other places."""
+
+MOST_THRESHOLDS = 8
+
+_BRANCHES = ("lt", "le", "gt", "ge", "eq", "ne", "max", "min", "clamp")
+
+
+class Candidate(NamedTuple):
+    """A point to try, what is special about it, and the ordinary point of the same shapes."""
+
+    kind: str
+    arrays: Arrays
+    ordinary: Arrays
+
+
+def special_points(
+    example: Arrays, thresholds: Sequence[float], rng: np.random.Generator
+) -> Iterator[Candidate]:
+    """Every special value of each array, of all floats together, and of pairs, in turn."""
+    floats = [i for i, array in enumerate(example) if is_inexact(array) and array.size]
+
+    def changed(group: list[int]) -> Iterator[Candidate]:
+        streams = [special_values(example[i], thresholds, rng) for i in group]
+        for found in zip(*streams, strict=False):
+            new = dict(zip(group, (array for _, array in found), strict=True))
+            yield Candidate(found[0][0], [new.get(i, a) for i, a in enumerate(example)], example)
+
+    def tied() -> Iterator[Candidate]:
+        for i, j in permutations(floats, 2):
+            if example[i].size >= example[j].size:
+                twin = np.resize(example[j], example[i].shape).astype(example[i].dtype)
+                arrays = [twin if k == i else array for k, array in enumerate(example)]
+                yield Candidate("ties between arguments", arrays, example)
+
+    groups = [[i] for i, array in enumerate(example) if array.size] + [floats] * (len(floats) > 1)
+    for candidates in zip_longest(*map(changed, groups), tied()):
+        yield from filter(None, candidates)
+
+
+def special_values(
+    array: Any, thresholds: Sequence[float], rng: np.random.Generator
+) -> Iterator[tuple[str, Any]]:
+    """One array's special values, the likeliest first. Integers stay among those that it holds."""
+    if is_inexact(array):
+        found = _of_floats(
+            array.astype(np.result_type(array.dtype, float)), array.dtype, thresholds, rng
+        )
+    else:
+        found = _of_masks(array, rng) if array.dtype == bool else _of_indices(array, rng)
+    for kind, values in found:
+        yield kind, np.broadcast_to(values, array.shape).astype(array.dtype)
+
+
+def redrawn(array: Any, shape: tuple[int, ...], rng: np.random.Generator) -> Any:
+    """Ordinary values like those of `array`, in any shape. Floats are all distinct."""
+    drawn = rng.choice(array.ravel(), shape) if array.size else np.zeros(shape, array.dtype)
+    return np.asarray(
+        drawn * rng.uniform(0.7, 1, shape) if is_inexact(array) else drawn, array.dtype
+    )
+
+
+def thresholds_in(programs: Sequence[jaxprs.Jaxpr]) -> list[float]:
+    """The constants that programs compare against, which show where their branches are."""
+    found: dict[float, None] = {}
+    for equation in (equation for program in programs for equation in jaxprs.equations(program)):
+        # A call hides which of its constants are compared, as the bounds of `clip` are.
+        inner = jaxprs.body(equation)
+        names = [e.primitive.name for e in (jaxprs.equations(inner) if inner else [equation])]
+        for atom in equation.invars if set(names).intersection(_BRANCHES) else ():
+            if isinstance(atom, core.Literal) and is_inexact(atom.aval) and not atom.aval.shape:
+                found[abs(complex(atom.val))] = None
+    return [value for value in found if 0 < value < np.inf][:MOST_THRESHOLDS]
+
+
+def _of_floats(
+    x: Any, dtype: Any, thresholds: Sequence[float], rng: np.random.Generator
+) -> Iterator[tuple[str, Any]]:
+    def some(value: Any, share: float = 0.3) -> Any:
+        chosen = rng.random(x.shape) < share
+        chosen = chosen | (np.arange(x.size) == rng.integers(x.size)).reshape(x.shape)
+        return np.where(chosen, value, x)
+
+    yield "zeros", some(0, share=0)
+    yield "zeros", 0
+    yield "ties", some(x.max(), share=0.5)
+    yield "ties", np.round(x / (np.abs(x).mean() or 1))
+    yield "ones", 1
+    yield "other signs", -x
+    for scale in SCALES:
+        yield "tiny and huge scales", x * scale
+    for along in (0, -1):
+        yield "zeros", _with_slice(x, along, 0, rng)
+        yield "repeated rows", np.take(x, [0], along) if x.ndim else x
+    yield "zeros", np.maximum(x.real, 0)
+    for value in (
+        sign * limit * (1 + near) for near in BESIDE for limit in thresholds for sign in (1, -1)
+    ):
+        yield "the program's thresholds", some(value)
+    for value in LANDMARKS:
+        yield "the edges of the domain", some(value)
+    for sign in (1, -1):
+        yield "the edges of the domain", some(sign * (1 - 4 * float(float_info(dtype).eps)))
+        yield "large offsets", x + sign * 100
+        yield "tiny and huge scales", sign * 30 * np.abs(x)
+    if x.ndim >= 2:
+        eye = np.eye(*x.shape[-2:])
+        for matrix in (eye, eye * np.resize([2, 2, -0.5], x.shape[-1]), x[..., :1] * x[..., :1, :]):
+            yield "singular and degenerate matrices", matrix
+
+
+def _of_masks(mask: Any, rng: np.random.Generator) -> Iterator[tuple[str, Any]]:
+    for along in (0, -2, -1):
+        yield "empty mask rows", _with_slice(mask, along, False, rng)
+    yield from (("other masks", values) for values in (False, True, ~mask))
+
+
+def _of_indices(indices: Any, rng: np.random.Generator) -> Iterator[tuple[str, Any]]:
+    for values in (redrawn(indices, indices.shape, rng), indices.min(), indices.max()):
+        yield "repeated indices", values
+    yield "other orders", np.flip(indices)
+
+
+def _with_slice(array: Any, along: int, value: Any, rng: np.random.Generator) -> Any:
+    """A copy with one whole row, or column, set to `value`."""
+    if not array.ndim:
+        return value
+    array, along = array.copy(), along % array.ndim
+    np.moveaxis(array, along, 0)[rng.integers(array.shape[along])] = value
+    return array
