@@ -4,7 +4,7 @@ RUN := $(VENV)/bin/python
 EXPERIMENTS := $(sort $(basename $(notdir $(wildcard experiments/questions/[a-z]*.py))))
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test test-slow lint fashion fashion-cnn experiments bench bench-check
+.PHONY: help demo test test-slow lint fashion fashion-cnn gpt2 shakespeare experiments bench bench-check
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -32,6 +32,12 @@ fashion: $(VENV)/.experiments ## Train an MLP on Fashion-MNIST
 fashion-cnn: $(VENV)/.experiments ## Train a two-convolution network on Fashion-MNIST
 	@$(RUN) -m experiments.fashion_cnn $(ARGS)
 
+gpt2: $(VENV)/.experiments $(VENV)/.gpt2 ## Load DistilGPT2, match its gradients, and continue a prompt
+	@$(RUN) -m experiments.gpt2 $(ARGS)
+
+shakespeare: $(VENV)/.experiments ## Train a small GPT on Shakespeare, or on a text of yours
+	@$(RUN) -m experiments.shakespeare $(ARGS)
+
 experiments: $(EXPERIMENTS:%=experiment-%) ## Run every experiment and draw its figure
 
 experiment-%: $(VENV)/.experiments ## Run the experiment named %
@@ -40,12 +46,12 @@ experiment-%: $(VENV)/.experiments ## Run the experiment named %
 bench: $(VENV)/.experiments $(VENV)/.bench ## Race training and checking against the peers
 	@$(RUN) -m experiments.speed $(ARGS)
 
-bench-check: $(VENV)/.experiments $(VENV)/.bench ## Score the checker beside JAX's and PyTorch's
+bench-check: $(VENV)/.experiments $(VENV)/.bench $(VENV)/.libraries ## Score the checker beside JAX's and PyTorch's
 	@$(RUN) -m experiments.checkers $(ARGS)
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.experiments $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(RUN)
+$(VENV)/.experiments $(VENV)/.dev $(VENV)/.bench $(VENV)/.libraries $(VENV)/.gpt2: $(VENV)/.%: pyproject.toml | $(RUN)
 	$(RUN) -m pip install --quiet --editable ".[$*]"
 	@touch $@

@@ -3,29 +3,22 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxnet.check.access import pytorch
-from jaxnet.check.access.compiled import Subject, optional
-from jaxnet.check.access.pullbacks import Task, of_pair, of_transform, reverse_mode
-from jaxnet.check.functions import check_rule, check_vjp, name_of, parameter_names
+from jaxnet.check.functions import name_of
 from jaxnet.check.hunting import shapes, values
+from jaxnet.check.hunting.kinds import of_bare_pair, of_function, of_layer, of_objective
 from jaxnet.check.hunting.shrink import shrink
 from jaxnet.check.hunting.source import source_of
 from jaxnet.check.hunting.target import Settings, Target, holds, varies
-from jaxnet.check.hunting.kinds import of_bare_pair, of_function, of_layer, of_objective
 from jaxnet.check.hunting.values import Arrays, Candidate
-from jaxnet.check.networks import check_layer, check_objective
 from jaxnet.check.reports.report import Report, Row, conclude
-from jaxnet.core.autodiff import custom_vjp
-from jaxnet.core.layer import Layer, Mode
-from jaxnet.core.trees import Tree, combine, gradients_for, partition
+from jaxnet.core.layer import Layer
+from jaxnet.core.trees import Tree
 from jaxnet.core.validate import require_count
 from jaxnet.objective import Objective
 
@@ -81,7 +74,9 @@ def search(
                 "a layer or an objective takes two arguments, the parameters and an input or a "
                 "batch, and no backward, reference or order"
             )
-        target = of_layer(f, args, settings) if isinstance(f, Layer) else of_objective(f, args, settings)
+        target = (
+            of_layer(f, args, settings) if isinstance(f, Layer) else of_objective(f, args, settings)
+        )
     elif backward and order != 1:
         raise ValueError(f"order is {order!r}, expected 1 for a bare pair")
     elif backward:
@@ -101,12 +96,20 @@ def search(
         if start.verdict == "wrong":
             example = Candidate("", target.example, target.example)
             found = _shrunk(target, example, free)
-            return conclude(_found(target, start, args, _ORDINARY) if found is None else found, raises)
+            return conclude(
+                _found(target, start, args, _ORDINARY) if found is None else found, raises
+            )
         for candidate in _candidates(target, free, budget, rng):
-            if _convicts(target, candidate.arrays, candidate.kind, tried) and (found := _shrunk(target, candidate, free)) is not None:
+            if (
+                _convicts(target, candidate.arrays, candidate.kind, tried)
+                and (found := _shrunk(target, candidate, free)) is not None
+            ):
                 return conclude(found, raises)
         for mapped in _under_vmap(target, rng):
-            if _convicts(mapped, mapped.example, "vmap", tried) and (report := mapped.report(mapped.args)).verdict == "wrong":
+            if (
+                _convicts(mapped, mapped.example, "vmap", tried)
+                and (report := mapped.report(mapped.args)).verdict == "wrong"
+            ):
                 return conclude(_found(mapped, report, mapped.args, "only under vmap"), raises)
 
     kinds = ", ".join(f"{kind} ({count})" for kind, count in tried.items() if count)

@@ -13,7 +13,8 @@ from jaxnet.check.access.compiled import Subject
 from jaxnet.check.access.pullbacks import Task, of_pair, of_transform, reverse_mode
 from jaxnet.check.functions import check_rule, check_vjp, name_of, parameter_names
 from jaxnet.check.hunting.target import Settings, Target
-from jaxnet.check.networks import check_layer, check_objective, _training_mode as training_mode
+from jaxnet.check.networks import _training_mode as training_mode
+from jaxnet.check.networks import check_layer, check_objective
 from jaxnet.check.reports.report import Report
 from jaxnet.core.autodiff import custom_vjp
 from jaxnet.core.layer import Layer
@@ -24,7 +25,12 @@ Arguments = tuple[Tree, ...]
 
 
 def of_function(
-    f: Any, args: Arguments, order: int, reference: Any, settings: Settings, spelled: tuple[str, str] | None = None
+    f: Any,
+    args: Arguments,
+    order: int,
+    reference: Any,
+    settings: Settings,
+    spelled: tuple[str, str] | None = None,
 ) -> Target:
     """A JAX or PyTorch function. `spelled` is the source text of it and of its reference."""
     name, twin = spelled or (_spelled(f), _spelled(reference, "reference"))
@@ -46,7 +52,9 @@ def of_function(
     )
 
 
-def of_bare_pair(f: Any, backward: Any, args: Arguments, reference: Any, settings: Settings) -> Target:
+def of_bare_pair(
+    f: Any, backward: Any, args: Arguments, reference: Any, settings: Settings
+) -> Target:
     """A function and its `backward`."""
     extras = f", reference={_spelled(reference, 'reference')}" * bool(reference)
     return Target(
@@ -69,7 +77,9 @@ def of_layer(layer: Layer, args: Arguments, settings: Settings) -> Target:
     target = of_function(function, args, 1, None, whole, ("jn.custom_vjp(layer)", ""))
     report = _reporter(partial(check_layer, layer), settings)
     mapped = None if settings.inexact else target.mapped
-    return replace(target, report=report, call=_call("check_layer(layer, …", settings), mapped=mapped)
+    return replace(
+        target, report=report, call=_call("check_layer(layer, …", settings), mapped=mapped
+    )
 
 
 def of_objective(objective: Objective, args: Arguments, settings: Settings) -> Target:
@@ -89,7 +99,14 @@ def of_objective(objective: Objective, args: Arguments, settings: Settings) -> T
         return [(Subject(lambda *a: objective(*arguments(*a)), pullback), floats, (others, batch))]
 
     report = _reporter(partial(check_objective, objective), settings)
-    return Target(args, ["params", "batch"], tasks, report, _call("check_objective(objective, …", settings), settings)
+    return Target(
+        args,
+        ["params", "batch"],
+        tasks,
+        report,
+        _call("check_objective(objective, …", settings),
+        settings,
+    )
 
 
 def _reporter(check: Callable[..., Report], settings: Settings) -> Callable[[Arguments], Report]:
@@ -102,7 +119,11 @@ def _call(start: str, settings: Settings) -> str:
 
 def _options(settings: Settings) -> dict[str, Any]:
     """The options of the public check that are not at their defaults."""
-    options = {"rtol": settings.rtol, "inexact": settings.inexact or None, "seed": settings.seed or None}
+    options = {
+        "rtol": settings.rtol,
+        "inexact": settings.inexact or None,
+        "seed": settings.seed or None,
+    }
     return {name: value for name, value in options.items() if value is not None}
 
 

@@ -80,7 +80,9 @@ class Target:
         if shapes not in self._accepted:
             self._accepted[shapes] = False
             with optional("one shape"):
-                arrays = with_shapes(self.example, shapes, np.random.default_rng(self.settings.seed))
+                arrays = with_shapes(
+                    self.example, shapes, np.random.default_rng(self.settings.seed)
+                )
                 subject, floats, fixed = self.tasks(self.arguments(arrays))[0]
 
                 def both_ways(floats: Tree) -> Any:

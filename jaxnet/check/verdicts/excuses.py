@@ -139,7 +139,9 @@ def faint_slope(dispute: Dispute) -> Witnesses | None:
     """Autodiff agrees, and both are off by no more than the rounding of large terms that cancel."""
     samples, autodiff = dispute.measured.samples, dispute.witnesses.autodiff
     faint = slack(samples.eps) * samples.rounding / samples.eps / dispute.measured.line.unit
-    return dispute.accept(autodiff is not None and autodiff.meets(dispute.witnesses.rule) and dispute.miss <= faint)
+    return dispute.accept(
+        autodiff is not None and autodiff.meets(dispute.witnesses.rule) and dispute.miss <= faint
+    )
 
 
 def kink_within_the_step(dispute: Dispute) -> Witnesses | None:
