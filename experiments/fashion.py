@@ -7,7 +7,6 @@ import math
 import time
 
 import jax
-import numpy as np
 import optax
 
 import jaxnet as jn
@@ -35,9 +34,9 @@ def main(argv: list[str] | None = None) -> None:
     print(f"{options.epochs} epochs took {time.perf_counter() - began:.1f} s, with compilation.")
 
     rows = []
-    for name, (images, labels) in sets.items():
-        right = np.argmax(jn.predict(NET, run, images), -1) == labels
-        rows.append([name, f"{len(labels):,}", f"{right.mean():.2%}"])
+    for name, examples in sets.items():
+        scores = jn.evaluate(objective, run, examples, metrics={"accuracy": jn.accuracy})
+        rows.append([name, f"{len(examples[1]):,}", f"{scores['accuracy']:.2%}"])
     table(["images", "count", "accuracy"], rows)
 
 

@@ -5,6 +5,7 @@ The last 5,000 training images are held out: judge a change of settings by those
 
 import math
 import time
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -32,6 +33,10 @@ NET = jn.chain(
 )
 BATCH_SIZE, EPOCHS = 64, 40
 PEAK_RATE, L2, SMOOTHING, SHIFT = 0.03, 5e-4, 0.1, 1
+OBJECTIVE, METRICS = jn.Objective(NET, jn.SoftmaxCrossEntropy(), L2), {"accuracy": jn.accuracy}
+
+PATIENCE = 20
+"""The accuracy wanders while the rate is high, and gains most as it falls. So wait for long."""
 
 
 def augmented(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -44,41 +49,53 @@ def augmented(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.asarray(np.where(mirrored, moved[:, :, ::-1], moved))
 
 
-def accuracy(run: jn.Run, examples: Examples) -> float:
-    """The share of `examples` that the network labels correctly."""
-    images, labels = examples
-    return float(np.mean(np.argmax(jn.predict(NET, run, images), -1) == labels))
-
-
 def train(examples: Examples, validation: Examples, epochs: int, seed: int) -> jn.Run:
-    """Train on freshly augmented images in each epoch, and print how it goes."""
+    """Train on freshly augmented images in each epoch, and return the best run on `validation`."""
     images, labels = examples
-    targets = optax.smooth_labels(jax.nn.one_hot(labels, 10), SMOOTHING)
+    targets = np.asarray(optax.smooth_labels(jax.nn.one_hot(labels, 10), SMOOTHING))
     steps = epochs * math.ceil(len(images) / BATCH_SIZE)
     rate = optax.warmup_cosine_decay_schedule(0, PEAK_RATE, steps // 10, steps)
-    objective = jn.Objective(NET, jn.SoftmaxCrossEntropy(), L2)
-    descent = jn.Descent(objective, optax.sgd(rate, 0.9, nesterov=True), batch_size=BATCH_SIZE)
+    descent = jn.Descent(OBJECTIVE, optax.sgd(rate, 0.9, nesterov=True), batch_size=BATCH_SIZE)
     init_key, run_key = jax.random.split(jax.random.key(seed))
     run = descent.init(NET.init(init_key, images[:1]), run_key)
 
-    rng, began = np.random.default_rng(seed), time.perf_counter()
-    for epoch in range(1, epochs + 1):
-        data = augmented(images, rng), targets
-        run, history = jn.fit(descent, run, data, epochs=1, progress=False)
+    def batches(epoch: int) -> Iterator[Examples]:
+        rng = np.random.default_rng([seed, epoch])
+        order = rng.permutation(len(images))
+        for rows in np.split(order, range(BATCH_SIZE, len(order), BATCH_SIZE)):
+            yield augmented(images[rows], rng), targets[rows]
+
+    def report(run: jn.Run, history: jn.History) -> None:
+        accuracy = history.metrics["validation_accuracy"][-1]
         print(
-            f"epoch {epoch}/{epochs}: loss {history.loss[0]:.3f}, validation accuracy "
-            f"{accuracy(run, validation):.2%}, {time.perf_counter() - began:.0f} s",
+            f"epoch {run.epoch}/{epochs}: loss {history.loss[-1]:.3f}, validation accuracy "
+            f"{accuracy:.2%}, {time.perf_counter() - began:.0f} s",
             flush=True,
         )
+
+    began = time.perf_counter()
+    run, _ = jn.fit(
+        descent,
+        run,
+        batches,
+        epochs=epochs,
+        validation=validation,
+        metrics=METRICS,
+        stop=jn.EarlyStopping(PATIENCE, "validation_accuracy"),
+        on_epoch=report,
+        progress=False,
+    )
     return run
 
 
 def main(argv: list[str] | None = None) -> None:
-    """Print the validation accuracy after each epoch, and the test accuracy after the last."""
+    """Print the validation accuracy after each epoch, and the test accuracy of the best."""
     options, sets = options_and_data(__doc__, EPOCHS, argv)
     run = train(sets["train"], sets["validation"], options.epochs, options.seed)
+    print(f"Epoch {run.epoch} did best on the validation images.")
     if test := sets.get("test"):
-        print(f"Test accuracy: {accuracy(run, test):.2%} of {len(test[1]):,} images")
+        accuracy = jn.evaluate(OBJECTIVE, run, test, metrics=METRICS)["accuracy"]
+        print(f"Test accuracy: {accuracy:.2%} of {len(test[1]):,} images")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -128,7 +129,7 @@ def _of_array(value: Any, aval: Any = None) -> Digest:
     hidden = isinstance(value, jax.core.Tracer) or hasattr(aval, "inner_aval")
     if hidden or not getattr(value, "is_fully_addressable", True):
         return joined(_form(aval))._replace(complete=False)
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+    if jnp.issubdtype(aval.dtype, jax.dtypes.prng_key):
         with jax.ensure_compile_time_eval():
             array = np.asarray(jax.random.key_data(value))
     else:

@@ -66,9 +66,10 @@ class Descent:
                 "the slow ones for you, as run.eval_params"
             )
         require_finite("params", params)
-        state = as_model(self.objective).init_state(params) if state is None else state
         # Weakly typed leaves would turn strong in training, and compile a second time.
-        params, state = cast_like((params, state), (params, state))
+        params = cast_like(params, params)
+        state = as_model(self.objective).init_state(params) if state is None else state
+        state = cast_like(state, state)
         opt_state = optimizers.init_state(self.optimizer, params)
         optimizers.require_usable(self.optimizer, opt_state, params, state)
         if self.batch_size is not None:

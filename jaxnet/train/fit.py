@@ -7,6 +7,7 @@ from os import PathLike
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxnet.core.progress import progress_bar
 from jaxnet.core.sharding import explicitly_sharded
 from jaxnet.core.trees import is_traced
 from jaxnet.core.validate import require_count
@@ -20,14 +21,13 @@ from jaxnet.train.data.stream import Stream
 from jaxnet.train.descent import Descent, require_run
 from jaxnet.train.devices.mesh import in_a_row
 from jaxnet.train.devices.processes import Processes
-from jaxnet.train.divergence import diagnosed
-from jaxnet.train.errors import Interrupted
+from jaxnet.train.divergence import diagnose
+from jaxnet.train.errors import DivergenceError, Interrupted
 from jaxnet.train.interrupt import deferred_interrupt
 from jaxnet.train.metrics import Metric
 from jaxnet.train.models import as_model
 from jaxnet.train.optimizers import require_fit_for_mini_batches
 from jaxnet.train.programs.cache import Compiled, specs
-from jaxnet.train.progress import progress_bar
 from jaxnet.train.run import History, Progress, Run
 from jaxnet.train.steps import Plan, take_step
 from jaxnet.train.stopping import EarlyStopping
@@ -114,7 +114,7 @@ def fit(
             file = Checkpoint(folder, processes, run, identity, streams)
             begun = file.resume(epochs, stack, train_again) or begun
         trainer = Trainer(plan, begun, source, held, mesh, stop)
-        report = stack.enter_context(progress_bar(epochs, progress and processes.leads))
+        report = stack.enter_context(progress_bar("epoch", epochs, progress and processes.leads))
         if not _drive(trainer, epochs, on_epoch, report, file, processes):
             now = trainer.progress()
             error = Interrupted(now.run, now.history)
@@ -125,7 +125,7 @@ def fit(
             raise error
     now = trainer.progress()
     if trainer.diverged:
-        raise diagnosed(plan, run, now, source)
+        raise DivergenceError(now.run, now.history, diagnose(plan, run, now, source))
     return now.result, now.history
 
 
@@ -133,7 +133,7 @@ def _drive(
     trainer: Trainer,
     epochs: int,
     on_epoch: Callable[[Run, History], object] | None,
-    report: Callable[[int, Mapping[str, float]], None],
+    report: Callable[[int, str], None],
     file: Checkpoint | None,
     processes: Processes,
 ) -> bool:
@@ -146,7 +146,8 @@ def _drive(
     with deferred_interrupt() as pressed:
         try:
             while True:
-                report(trainer.finished, trainer.latest)
+                remarks = (f"{name} {value:.4g}" for name, value in trainer.latest.items())
+                report(trainer.finished, ", ".join(remarks).replace("validation_", "validation "))
                 stretch = processes.least(0 if pressed.is_set() else trainer.stretch)
                 if not stretch or trainer.finished == epochs or trainer.has_stopped:
                     break
@@ -178,7 +179,13 @@ def _blank_history(
 
 
 def _check_arguments(
-    descent: Descent, run: Run, data: Data, validation: Data, epochs: int, stop: object, on_epoch: object
+    descent: Descent,
+    run: Run,
+    data: Data,
+    validation: Data,
+    epochs: int,
+    stop: object,
+    on_epoch: object,
 ) -> None:
     if not isinstance(descent, Descent):
         raise TypeError(f"descent is of type {type(descent).__name__}, expected a Descent")

@@ -62,6 +62,9 @@ class Model:
     objective: Any
     metrics: Metrics
 
+    by_hand = False
+    """Whether the gradient is known to come from the hand rules of jaxnet's layers."""
+
     allows_nan = True
     """Whether a NaN among the inputs may stand for a missing value."""
 
@@ -97,6 +100,10 @@ class Model:
     def gram_blocks(self, optimizer: Any, params: Params, data: Batch, size: int) -> Any:
         """A model and a plan that take the same SGD steps faster, if there are such."""
 
+    def trace(self, params: Params, batch: Batch, mode: Mode) -> OrderedDict[str, Any]:
+        """A `LayerTrace` for each layer that can be seen, by name and in order."""
+        return OrderedDict()
+
 
 def as_model(objective: AnyObjective, metrics: Mapping[str, Metric] | None = None) -> Model:
     """`objective` as a `Model`. What cannot be one, such as a bare network, is refused."""
@@ -116,7 +123,7 @@ class Network(Model):
 
     objective: Objective
 
-    allows_nan = False
+    by_hand, allows_nan = True, False
 
     def backpropagate(self, params: Params, batch: Batch, mode: Mode) -> tuple[Outcome, Params]:
         measure = [self._measure] if self.metrics else []  # a subclass may take no measure
@@ -149,6 +156,9 @@ class Network(Model):
     def gram_blocks(self, optimizer: Any, params: Params, data: Batch, size: int) -> Any:
         found = self.objective.gram_blocks(optimizer, params, data, size)
         return found and (replace(self, objective=found[0]), found[1])
+
+    def trace(self, params: Params, batch: Batch, mode: Mode) -> OrderedDict[str, Any]:
+        return self.objective.trace(params, batch, mode)
 
     def _measure(self, y: Tree, target: Tree) -> OrderedDict[str, Array]:
         on_logits = partial(accuracy, threshold=0)

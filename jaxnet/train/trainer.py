@@ -1,9 +1,8 @@
 """Epochs in compiled stretches, each short enough for Python to get a turn in between."""
 
-import itertools
 import operator
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from dataclasses import replace
 from typing import Any
 
@@ -117,20 +116,31 @@ class Trainer:
             rows |= _as_validation(_columns(tallies, count))
         return run, rows
 
-    def _in_pieces(self, run: Run) -> tuple[Run, Columns]:
+    def _in_pieces(self, before: Run) -> tuple[Run, Columns]:
         """One epoch. The device works on a piece while the host reads the next."""
-        total, pending = None, None
-        for piece in itertools.chain(self._data.pieces(self._plan, run), [None]):
-            if pending:
-                tallies, sound = jax.device_get(pending[0])
+        run = before
+        total: Tally | None = None
+        pending: deque[Any] = deque()
+
+        def settled(left: int) -> bool:
+            """Wait until only `left` pieces are in flight, and tell if all before were finite."""
+            nonlocal total
+            while len(pending) > left:
+                tallies, sound, steps = jax.device_get(pending.popleft())
+                total = jax.tree.map(operator.itemgetter(slice(steps)), tallies).after(total)
                 if not sound:
-                    return run, {"loss": np.zeros(0)}
-                total = jax.tree.map(operator.itemgetter(slice(pending[1])), tallies).after(total)
-            if piece:
-                batches = to_mesh(piece.batches, self._mesh, split=1)
-                with using(self._mesh):
-                    run, *results = self._take_piece(run, batches, piece.steps)
-                pending = results, piece.steps
+                    return False
+            return True
+
+        for piece in self._data.pieces(self._plan, run):
+            batches = to_mesh(piece.padded(), self._mesh, split=1)
+            with using(self._mesh):
+                run, *results = self._take_piece(run, batches, piece.steps)
+            pending.append((*results, piece.steps))
+            if not settled(left=1):
+                return before, {"loss": np.zeros(0)}
+        if not settled(left=0):
+            return before, {"loss": np.zeros(0)}
         assert total is not None
         if not total.weight and not skips_non_finite(run.opt_state):
             raise ValueError(f"{self._data.name}: the weights are all 0, expected some above 0")

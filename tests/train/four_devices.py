@@ -153,7 +153,6 @@ def test_no_device_holds_all_of_a_mapped_file(tmp_path, monkeypatch):
     got = jn.fit(descent, line_run(), data, epochs=2, validation=data, mesh=ROW)
     x, _ = latest_program(trainer.take_piece).input_shardings[0][1]
     assert x.shard_shape((1, 4, 3)) == (1, 1, 3)
-    data = jax.tree.map(np.array, data)
     assert_close(got, jn.fit(descent, line_run(), data, epochs=2, validation=data))
 
 

@@ -40,6 +40,15 @@ def line_step(params, x, y, rate):
     return {name: params[name] - rate * grads[name] for name in grads}, (error**2).mean()
 
 
+@jn.Stateful
+def spy(params, batch, mode):
+    """Linear regression that notes in its state the last step to use each row, and how often."""
+    x, y, rows = batch
+    loss, grads = jax.value_and_grad(lambda p: ((x @ p["w"] + p["b"] - y) ** 2).mean())(params)
+    step, when, uses = mode.state
+    return (loss, (step + 1, when.at[rows].set(step), uses.at[rows].add(1))), grads
+
+
 def random_params(net, x):
     """Parameters from NumPy, which spares compiling each initialiser."""
     random = np.random.RandomState(1)

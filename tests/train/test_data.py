@@ -24,6 +24,7 @@ from tests.train.problems import (
     compilations,
     line_run,
     line_step,
+    spy,
 )
 
 
@@ -34,9 +35,9 @@ def train(data, epochs=2, run=None, **options):
 @pytest.fixture
 def on_disk(tmp_path, monkeypatch):
     """Maps an array from a file. Pieces and windows shrink, so that 23 examples need several."""
-    monkeypatch.setattr(source, "PIECE_BYTES", 60)
-    monkeypatch.setattr(arrays, "ORDER_PLACES", 15)
+    monkeypatch.setattr(source, "PIECE_BYTES", 130)
     monkeypatch.setattr(mapped, "WINDOW_BYTES", 50)
+    monkeypatch.setattr(mapped, "LONG_ROW_BYTES", 12)
 
     def make(array, mode="r"):
         np.save(path := tmp_path / f"{len(list(tmp_path.iterdir()))}.npy", array)
@@ -53,17 +54,40 @@ def on_disk(tmp_path, monkeypatch):
         lambda make: np.asarray(make(np.tile(X, 2)[::-1]))[::-1, 3:],
     ],
 )
-def test_a_mapped_array_gives_the_result_of_one_in_memory(view, on_disk):
+def test_a_mapped_array_is_trained_on_example_by_example(view, on_disk):
     data = view(on_disk), on_disk(Y)
     assert not arrays.Arrays("data", data).fits
-    assert_close(train(data, validation=data), train((X, Y), validation=(X, Y)))
+    descent = jn.Descent(spy, SGD, batch_size=5)
+    run = descent.init(LINE_PARAMS, KEY, state=(0, np.zeros(23, int), np.zeros(23, int)))
+    run, history = jn.fit(
+        descent, run, (*data, np.arange(23)), epochs=1, validation=(*data, np.arange(23))
+    )
+    params, (steps, when, uses) = LINE_PARAMS, jax.device_get(run.state)
+    assert (np.bincount(when).tolist(), set(uses)) == ([5, 5, 5, 5, 3], {1})
+    for step in range(steps):
+        params, _ = line_step(params, X[when == step], Y[when == step], 0.1)
+    assert_close((run.params, history.validation_loss[0]), (params, line_step(params, X, Y, 0)[1]))
     assert_close(jn.predict(LINE.net, LINE_PARAMS, data[0], batch_size=5), X.sum(1)[:, None] / 4)
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_rows_come_from_the_mapped_file_even_if_its_name_has_passed_on(replaced, tmp_path):
+    values = np.arange(3000 * 130, dtype=np.float32).reshape(3000, 130)
+    (path := tmp_path / "a b.bin").write_bytes(bytes(5000) + values.tobytes())
+    x = np.memmap(path, np.float32, "r", 5000, values.shape)[7:]
+    if replaced:
+        path.unlink()
+        path.write_bytes(bytes(5000 + values.nbytes))
+    rows = np.random.RandomState(0).permutation(np.r_[0:2500, 2600:2993:3])
+    with mapped.row_reader(x) as read:
+        read(rows, out := np.empty((len(rows), 130), np.float32))
+    assert (out == values[7 + rows]).all()
 
 
 def test_changes_to_a_private_mapping_are_kept(on_disk):
     x = on_disk(0 * X, "c")
     x[:] = X
-    assert_close(train((x, Y)), train((X, Y)))
+    assert_identical(train((x, Y)), train((on_disk(X), Y)))
 
 
 def test_a_mapped_run_resumes_and_refuses_a_changed_file(on_disk, tmp_path):
@@ -84,13 +108,13 @@ def test_a_bad_value_in_a_file_is_named(on_disk):
 
 
 BOUNDED = """
-import resource, sys, jax, numpy as np, optax, jaxnet as jn
-def peak(): return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+import re, sys, jax, numpy as np, optax, jaxnet as jn
+def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
 x = np.load(sys.argv[1], mmap_mode="r")
 objective = jn.Objective(jn.Dense(1), jn.MeanSquaredError())
 descent = jn.Descent(objective, optax.sgd(1e-4), batch_size=64)
 run = descent.init(descent.objective.net.init(jax.random.key(0), x[:1]), jax.random.key(1))
-for rows in (12_800, len(x)):
+for rows in (25_600, len(x)):
     before, data = peak(), (x[:rows], np.ones(rows))
     jn.fit(descent, run, data, epochs=2, validation=data, checkpoint=f"{sys.argv[1]}.{rows}")
 print(peak() - before)
@@ -98,8 +122,8 @@ print(peak() - before)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in kilobytes there")
-def test_a_file_of_400_megabytes_costs_little_more_memory_than_one_of_40(tmp_path):
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_file_of_400_megabytes_costs_little_more_memory_than_one_of_80(tmp_path):
     np.save(tmp_path / "x.npy", np.ones((128_000, 784), np.float32))
     command = [sys.executable, "-c", BOUNDED, tmp_path / "x.npy"]
     print(more := float(subprocess.check_output(command, cwd=ROOT)))

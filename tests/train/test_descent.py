@@ -22,16 +22,8 @@ from tests.train.problems import (
     cnn,
     line_run,
     line_step,
+    spy,
 )
-
-
-@jn.Stateful
-def spy(params, batch, mode):
-    """Linear regression that notes in its state the last step to use each row, and how often."""
-    x, y, rows = batch
-    loss, grads = jax.value_and_grad(lambda p: ((x @ p["w"] + p["b"] - y) ** 2).mean())(params)
-    step, when, uses = mode.state
-    return (loss, (step + 1, when.at[rows].set(step), uses.at[rows].add(1))), grads
 
 
 @pytest.mark.parametrize(

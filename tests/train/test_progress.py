@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 import jaxnet as jn
+from jaxnet.core.progress import progress_bar
 from tests.train.problems import LINE_DESCENT, X, Y, line_run
 
 
@@ -15,10 +16,10 @@ def train(**options):
     return jn.fit(LINE_DESCENT, line_run(), (X, Y), epochs=3, **options)[1]
 
 
-def on_a_terminal(**options):
+def on_a_terminal(work=train, **options):
     ours, theirs = pty.openpty()
     with open(theirs, "w", encoding="utf-8") as terminal, redirect_stderr(terminal):
-        history = train(**options)
+        history = work(**options)
     shown = b""
     with open(ours, "rb", buffering=0) as screen, suppress(OSError):  # Linux's end of file
         while part := screen.read(4096):
@@ -37,6 +38,20 @@ def test_a_terminal_shows_the_epochs_and_the_losses():
     assert (
         f"loss {history.loss[-1]:.4g}, validation loss {history.validation_loss[-1]:.4g}" in shown
     )
+
+
+def test_a_metrics_name_stays_text():
+    _, shown = on_a_terminal(metrics={"[/b]\x1b[2J": lambda y, target: 0 * y + 7})
+    assert r"[/b]\x1b[2J 7" in shown
+
+
+@pytest.mark.parametrize("after", [1e-9, 99])
+def test_a_bar_may_wait_to_see_if_the_work_is_long(after):
+    def work():
+        with progress_bar("entry", 7, after=after) as report:
+            report(5)
+
+    assert ("entry 5/7" in on_a_terminal(work)[1]) == (after < 1)
 
 
 def test_it_can_be_switched_off():

@@ -1,82 +1,78 @@
 """Data in arrays, which are in memory or mapped from files."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxnet.core.trees import Tree
 from jaxnet.core.validate import count_examples
 from jaxnet.objective import Batch
 from jaxnet.train.data import source
-from jaxnet.train.data.mapped import is_mapped, release, take_rows
-from jaxnet.train.data.shuffle import epoch_order
-from jaxnet.train.data.source import Piece, Source
+from jaxnet.train.data.mapped import is_mapped, release, row_reader
+from jaxnet.train.data.shuffle import epoch_order, striped_order
+from jaxnet.train.data.source import Piece, Source, room_for
 from jaxnet.train.devices.mesh import from_mesh, gathered
 from jaxnet.train.programs.cache import specs
 from jaxnet.train.run import Run
 from jaxnet.train.steps import Plan
 
-ORDER_PLACES = 2**20
-"""About how much of an epoch's order is worked out at a time."""
-
 
 class Arrays(Source):
-    """They go to the device whole, unless more than a few pieces' worth are in files."""
+    """They go to the device whole, unless more than two pieces' worth are in files."""
 
     def __init__(self, name: str, arrays: Batch) -> None:
         self.name, self.arrays = name, arrays
         self.count = count_examples(name, jax.tree.map(_stand_in, arrays))
         self.like = specs(arrays)
         on_disk = sum(a.nbytes for a in jax.tree.leaves(arrays) if is_mapped(a))
-        self.fits = on_disk <= 4 * source.PIECE_BYTES
+        self.fits = on_disk <= 2 * source.PIECE_BYTES
 
     def batch_sizes(self, plan: Plan, run: Run) -> tuple[int, int]:
         return plan.batch_sizes(run, self.like)
 
     def pieces(self, plan: Plan, run: Run) -> Iterator[Piece]:
-        """The batches that `take_epoch` makes, in the same order."""
+        """Data that fits comes in the very batches of `take_epoch`, and a file in stripes."""
         size, last = self.batch_sizes(plan, run)
-        arrays = gathered(self.arrays)
-        reach = size * max(1, ORDER_PLACES // size)
-        spans = [
-            (n, min(reach, self.count - last - n), size) for n in range(0, self.count - last, reach)
-        ]
-        for first, length, examples in spans + [(self.count - last, last, last)] * bool(last):
-            order = self._order(run, first, length, shuffle=examples < self.count)
-            waiting = order.reshape(-1, examples)
-            while len(waiting):
-                piece = Piece.empty(specs(self.like, examples))
-                rows, waiting = waiting[: piece.room], waiting[piece.room :]
-                piece = piece._replace(steps=len(rows), rows=rows)
-                jax.tree.map(
-                    lambda a, out, r=rows: take_rows(a, r.ravel(), out), arrays, piece.examples()
-                )
-                yield piece
+        seed = from_mesh(Run(None, None, None, run.key, run.epoch, run.step))
+        if self.count in (size, last):
+            groups: Iterable[np.ndarray] = [np.arange(self.count)]
+        elif self.fits:
+            groups = [np.asarray(epoch_order(seed, self.count))]
+        else:
+            groups = striped_order(seed, self.count, size, size * room_for(specs(self.like, size)))
+        left = self.count
+        with ExitStack() as stack:
+            readers = [
+                stack.enter_context(row_reader(a)) for a in jax.tree.leaves(gathered(self.arrays))
+            ]
+            for rows in groups:
+                left -= len(rows)
+                whole, rest = np.split(rows, [len(rows) - (0 if left else last)])
+                yield from self._filled(readers, whole.reshape(-1, size))
+                yield from self._filled(readers, rest.reshape(-1, last or 1))
+
+    def _filled(self, readers: list[Any], batches: np.ndarray) -> Iterator[Piece]:
+        """Pieces for `batches`, which has a row of places in the data for each."""
+        while len(batches):
+            piece = Piece.empty(specs(self.like, batches.shape[1]))
+            rows, batches = batches[: piece.room], batches[piece.room :]
+            piece = piece._replace(steps=len(rows), rows=rows)
+            for read, out in zip(readers, jax.tree.leaves(piece.examples()), strict=True):
+                read(rows.ravel(), out)
+            yield piece
 
     def parts(self, size: int, epoch: int) -> Iterator[tuple[Batch, int]]:
         if self.fits:
             yield self.arrays, size
             return
-        reach = size * Piece.empty(specs(self.like, size)).room
+        reach = size * room_for(specs(self.like, size))
         for first in range(0, self.count, reach):
             part = jax.tree.map(lambda a, n=first: a[n : n + reach], self.arrays)
             yield part, size
             jax.tree.map(release, part)
-
-    def _order(self, run: Run, first: int, length: int, shuffle: bool) -> np.ndarray:
-        if not shuffle:
-            return np.arange(first, first + length)
-        seed = from_mesh(Run(None, None, None, run.key, run.epoch, run.step))
-        return np.asarray(_part_of_order(seed, self.count, first, length))
-
-
-@partial(jax.jit, static_argnums=(1, 3))
-def _part_of_order(run: Run, count: int, first: int, length: int) -> jax.Array:
-    return epoch_order(run, count, first + jnp.arange(length, dtype=jnp.int32))
 
 
 def _stand_in(leaf: Any) -> Tree:

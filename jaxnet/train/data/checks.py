@@ -64,7 +64,7 @@ def explain_non_finite(name: str, model: Model, params: Params, data: Batch, mod
     data = gathered(data)
     require_finite(name, model.inputs(name, data))
     require_finite("params", params)
-    if model.allows_nan:  # an outside model has nothing more to say
+    if not model.by_hand:  # an outside model has nothing more to say
         return
     tally = Compiled(_tally, model)
     for first in range(0, count_examples(name, data), EXPLAINED_TOGETHER):

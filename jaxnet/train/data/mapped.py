@@ -1,8 +1,13 @@
 """Reading a memory-mapped array so that the pages already read do not pile up in the process."""
 
 import mmap
-from collections.abc import Iterator
-from typing import Any
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -13,26 +18,31 @@ WINDOW_BYTES = 16 * 2**20
 HUGE_PAGE = 2 * 2**20
 """The most that the kernel maps at a touch of one byte."""
 
+LONG_ROW_BYTES = 512
+"""A shorter row is not worth a buffer of its own in a system call."""
+
+MOST_BUFFERS = 1024
+"""Linux's limit for one such call."""
+
+MAPS = Path("/proc/self/maps")
+
 
 def is_mapped(array: Any) -> bool:
     """Whether `array` is a view of a file."""
     return isinstance(_owners(array)[-1], mmap.mmap)
 
 
-def take_rows(array: Any, rows: np.ndarray, out: np.ndarray) -> None:
-    """`out[:] = array[rows]`. A file is read in one sweep from front to back."""
-    values = np.asarray(array)
+@contextmanager
+def row_reader(array: Any) -> Iterator[Callable[[np.ndarray, np.ndarray], None]]:
+    """Yields a function `(rows, out)` that does `out[:] = array[rows]`."""
     if not is_mapped(array):
-        out[:] = values[rows]
-        return
-    places = np.argsort(rows)
-    rows, begin, reach = rows[places], 0, _rows_in_window(values)
-    while begin < len(rows):
-        near = int(np.searchsorted(rows, min(int(rows[begin]) + reach, len(values))))
-        end = min(max(near, begin + WINDOW_BYTES // HUGE_PAGE), len(rows))
-        out[places[begin:end]] = values[rows[begin:end]]
-        release(array[rows[begin] : rows[end - 1] + 1])
-        begin = end
+        values = np.asarray(array)
+        yield lambda rows, out: np.copyto(out, values[rows])
+    elif array.flags.c_contiguous and array[:1].nbytes >= LONG_ROW_BYTES and (at := _place(array)):
+        with at[0].open("rb", buffering=0) as file:
+            yield partial(_read_rows, file, at[1])
+    else:
+        yield partial(_sweep_rows, array)
 
 
 def windows(array: np.ndarray) -> Iterator[np.ndarray]:
@@ -54,6 +64,48 @@ def release(view: Any) -> None:
         low, high = (bound - base for bound in byte_bounds(view))
         low = max(low // HUGE_PAGE - 1, 0) * HUGE_PAGE
         mapping.madvise(mmap.MADV_DONTNEED, low, high - low + HUGE_PAGE)
+
+
+def _read_rows(file: BinaryIO, offset: int, rows: np.ndarray, out: np.ndarray) -> None:
+    """One system call for each stripe. It spares mapping pages, which slows every other thread."""
+    places, lines = np.argsort(rows), out.reshape(len(out), -1).view(np.uint8)
+    rows, buffers, width = rows[places], [lines[p] for p in places.tolist()], lines.shape[1]
+    cuts = np.flatnonzero(np.diff(rows) != 1) + 1
+    for begin, end in pairwise(
+        sorted({*cuts.tolist(), *range(0, len(rows), MOST_BUFFERS), len(rows)})
+    ):
+        size = os.preadv(file.fileno(), buffers[begin:end], offset + int(rows[begin]) * width)
+        if size != (end - begin) * width:
+            raise OSError(f"{file.name} is shorter than the array that is mapped from it")
+
+
+def _place(array: np.ndarray) -> tuple[Path, int] | None:
+    """The file that `array` is a shared view of, and where in it the array starts.
+
+    Only Linux tells which file that is. Its name may have passed to another since.
+    """
+    address = byte_bounds(array)[0]
+    for line in MAPS.read_bytes().splitlines() if MAPS.exists() else ():
+        span, access, offset, _, inode, *name = line.split(maxsplit=5)
+        low, high = (int(bound, 16) for bound in span.split(b"-"))
+        if low <= address < high and access.endswith(b"s") and name:
+            path = Path(os.fsdecode(name[0]))
+            if path.is_file() and path.stat().st_ino == int(inode):
+                return path, int(offset, 16) + address - low
+    return None
+
+
+def _sweep_rows(array: Any, rows: np.ndarray, out: np.ndarray) -> None:
+    """Through the mapping, from front to back."""
+    values = np.asarray(array)
+    places = np.argsort(rows)
+    rows, begin, reach = rows[places], 0, _rows_in_window(values)
+    while begin < len(rows):
+        near = int(np.searchsorted(rows, min(int(rows[begin]) + reach, len(values))))
+        end = min(max(near, begin + WINDOW_BYTES // HUGE_PAGE), len(rows))
+        out[places[begin:end]] = values[rows[begin:end]]
+        release(array[rows[begin] : rows[end - 1] + 1])
+        begin = end
 
 
 def _rows_in_window(array: np.ndarray) -> int:

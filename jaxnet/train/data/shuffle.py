@@ -1,7 +1,11 @@
 """The order of the examples in an epoch."""
 
+from collections.abc import Iterator
+from functools import partial
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxnet.core.layer import child_key
@@ -10,18 +14,60 @@ from jaxnet.train.run import Run
 ROUNDS = 32
 """Two examples keep their distance through all of these with a chance of 2⁻³²."""
 
+STRIPES = 256
+"""The fewest stripes of a file that are mixed together. With a piece of 16 MB between them, each
+has 64 kB, which a disk reads nearly as fast as one row."""
 
-def epoch_order(run: Run, count: int, places: Array | None = None) -> Array:
-    """The examples in the order of the run's next epoch, or those at some `places` in it."""
-    return shuffled(jax.random.fold_in(child_key(run.key, "shuffle"), run.epoch), count, places)
+PLACES_AT_ONCE = 2**16
+"""How many stripes are placed in one call of compiled code, which has to wait for training."""
+
+
+def epoch_order(run: Run, count: int) -> Array:
+    """The examples in the order of the run's next epoch."""
+    return shuffled(_epoch_key(run), count)
+
+
+def striped_order(run: Run, count: int, size: int, group: int) -> Iterator[np.ndarray]:
+    """An order that suits a file, in groups of `group` examples. The last has the rest too.
+
+    A group is made of stripes of neighbours from all over the file, and is shuffled within. There
+    are at least twice as many stripes as a batch of `size` has examples, so even sorted data gives
+    mixed batches. Single rows would take several times as long to read.
+    """
+    length = max(1, group // max(STRIPES, 2 * size))
+    stripes, key = count // length, _epoch_key(run)
+    random = np.random.RandomState(np.asarray(jax.random.key_data(key)))  # a frozen stream
+    shift = random.randint(count)  # so that the stripes part at other rows in each epoch
+    first, places = 0, np.zeros(0, np.int64)
+    starts = range(0, max(count - group, 0) + 1, group)
+    for start in starts:
+        which, within = np.divmod(
+            np.arange(start, count if start == starts[-1] else start + group), length
+        )
+        if which[-1] >= first + len(places):
+            first, wanted = which[0], max(min(PLACES_AT_ONCE, stripes + 1), len(which))
+            places = np.asarray(_placed(key, stripes, first, wanted), np.int64)
+        yield random.permutation((places[which - first] * length + within + shift) % count)
+
+
+@partial(jax.jit, static_argnums=(1, 3))
+def _placed(key: Array, stripes: int, first: int, count: int) -> Array:
+    """Where `count` stripes come from. A short one after the whole `stripes` stays in its place."""
+    places = first + jnp.arange(count, dtype=jnp.int32)
+    return jnp.where(places < stripes, shuffled(key, stripes, places), places)
+
+
+def _epoch_key(run: Run) -> Array:
+    return jax.random.fold_in(child_key(run.key, "shuffle"), run.epoch)
 
 
 def shuffled(key: Array, count: int, places: Array | None = None) -> Array:
-    """The numbers below `count` in random order, by the swap-or-not shuffle.
+    """The numbers below `count` in random order, or those at some `places` in it.
 
-    Each round pairs every place i with pivot − i, and a coin for each pair says whether the two
-    swap. `jax.random.permutation` sorts, which on a CPU adds a sixth to a small network's epoch,
-    and cannot give a part of the order without the whole. A stored run resumes on this very order.
+    It is the swap-or-not shuffle: each round pairs every place i with pivot − i, and a coin for
+    each pair says whether the two swap. `jax.random.permutation` sorts, which on a CPU adds a sixth
+    to a small network's epoch, and cannot give a part of the order without the whole. A stored run
+    resumes on this very order.
     """
     pivot_key, salt_key = jax.random.split(key)
     pivots = jax.random.randint(pivot_key, (ROUNDS,), 0, count, jnp.int32)

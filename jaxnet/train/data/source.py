@@ -11,7 +11,7 @@ from jaxnet.objective import Batch
 from jaxnet.train.run import Run
 from jaxnet.train.steps import Plan
 
-PIECE_BYTES = 8 * 2**20
+PIECE_BYTES = 16 * 2**20
 """About how much data goes to the device at a time, when not all of it does."""
 
 PIECE_STEPS = 1024
@@ -38,8 +38,7 @@ class Piece(NamedTuple):
     @staticmethod
     def empty(like: Batch) -> "Piece":
         """Room for batches shaped `like` this one."""
-        size = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(like))
-        room = min(max(PIECE_BYTES // max(size, 1), 1), PIECE_STEPS)
+        room = room_for(like)
         return Piece(jax.tree.map(lambda a: _aligned((room, *a.shape), a.dtype), like), 0)
 
     @property
@@ -50,6 +49,13 @@ class Piece(NamedTuple):
     def batch(self, step: int) -> Batch:
         """One of the batches."""
         return jax.tree.map(lambda a: a[step], self.batches)
+
+    def padded(self) -> Batch:
+        """The batches, with nothing in the spare room that would overflow as JAX narrows it."""
+        for array in jax.tree.leaves(self.batches):
+            if array.dtype != jax.dtypes.canonicalize_dtype(array.dtype):
+                array[self.steps :] = 0
+        return self.batches
 
     def examples(self) -> Batch:
         """A view of the batches that are filled in, one after another."""
@@ -86,7 +92,13 @@ class Source(ABC):
         """The data in order, for evaluation: a part at a time, with the size of its batches."""
 
 
+def room_for(batch: Batch) -> int:
+    """How many such batches make a piece."""
+    size: int = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(batch))
+    return min(max(PIECE_BYTES // max(size, 1), 1), PIECE_STEPS)
+
+
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = int(np.prod(shape)) * dtype.itemsize
-    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    memory = np.empty(size + ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)

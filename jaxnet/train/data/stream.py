@@ -80,7 +80,7 @@ class Stream(Source):
                 raise
             steps += piece.steps
             if not self._processes.alone:
-                batches = self._processes.join(piece.batches, piece.steps)
+                batches = self._processes.join(piece.padded(), piece.steps)
                 piece = piece._replace(batches=batches)
             yield piece
         self._processes.join(None, 0)

@@ -153,7 +153,9 @@ def _cost(
 
 def _exact_matmuls() -> Any:
     """Unless the user has chosen, no TF32 or bfloat16: their rounding stalls a line search."""
-    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")
+    return jax.default_matmul_precision(
+        jax.config.values["jax_default_matmul_precision"] or "highest"
+    )
 
 
 def _minimize(

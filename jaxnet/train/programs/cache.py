@@ -39,7 +39,7 @@ class Compiled:
         self._programs: dict[Any, _Program] = {}
 
     def __call__(self, *arrays: Tree) -> Any:
-        if jax.config.jax_disable_jit:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
             return self._function(*self._settings, *arrays)
         return self._program(arrays).run(*arrays)
 
