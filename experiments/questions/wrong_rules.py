@@ -11,6 +11,7 @@ from jax import Array
 import jaxnet as jn
 from experiments import style
 from experiments.sweep import accuracy, even_digits, sweep
+from jaxnet.layers.losses import FLOOR
 
 EPOCHS = 20
 
@@ -33,7 +34,8 @@ class OneTermEntropy(jn.BinaryCrossEntropy):
     """dy = −t / y, without the term for 1 − t."""
 
     def backward(self, saved: Any, dlosses: Array) -> Array:
-        return jn.CrossEntropy().backward(saved, dlosses)
+        _, y, t = saved
+        return -jnp.expand_dims(dlosses, 1) * t / jnp.maximum(y, FLOOR)
 
 
 class FlippedError(jn.MeanSquaredError):

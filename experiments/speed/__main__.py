@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from experiments import style
-from experiments.speed import costs, with_jax
+from experiments.speed import costs, sequences, with_jax
 from experiments.speed.checking import checkers
 from experiments.speed.race import Contender, race, spread
 from experiments.speed.with_sklearn import scikit_learn
@@ -20,7 +20,7 @@ from experiments.speed.with_torch import pytorch
 from experiments.speed.workloads import MAIN, OTHERS, Workload
 
 PEERS = ("scan", "step loop", "PyTorch", "torch.compile", "scikit-learn")
-PARTS = ("training", "checking", "costs")
+PARTS = ("training", "sequences", "memory", "checking", "costs")
 
 Speeds = dict[str, np.ndarray]
 
@@ -122,8 +122,10 @@ def main() -> None:
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     options = parser.parse_args()
     workloads = {name: work for name, work in (MAIN | OTHERS).items() if options.only in name}
-    if not workloads:
-        parser.error(f"--only is {options.only!r}, expected part of one of {[*MAIN, *OTHERS]}")
+    models = {name: work for name, work in sequences.MODELS.items() if options.only in name}
+    if not workloads and not models:
+        names = [*MAIN, *OTHERS, *sequences.MODELS]
+        parser.error(f"--only is {options.only!r}, expected part of one of {names}")
     if options.rounds < 1:
         parser.error(f"--rounds is {options.rounds}, expected at least 1")
     if (busy := psutil.cpu_percent(1)) > 20:  # PyTorch's threads would suffer most
@@ -132,13 +134,17 @@ def main() -> None:
     packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", "scikit-learn"))
     print(f"{packages}; {jax.devices()[0].device_kind}, {psutil.cpu_count()} cores")
     parts = options.part or PARTS
-    if "training" in parts:
+    if "training" in parts and workloads:
         results = training(workloads, options.rounds, not options.no_compile)
         if not (options.only or options.no_compile):
             draw(results)
+    if "sequences" in parts and models:
+        sequences.pace(models, options.rounds)
+    if "memory" in parts and models:
+        sequences.memory(models)
     if "checking" in parts:
         checking(min(options.rounds, 3))
-    if "costs" in parts:
+    if "costs" in parts and workloads:
         main_ones = {name: work for name, work in workloads.items() if name in MAIN}
         other_costs(main_ones, min(options.rounds, 3))
 

@@ -21,15 +21,15 @@ def temporaries(work: Workload) -> tuple[int, int]:
     automatic = jax.grad(partial(with_jax.plain_loss, work))
     assert isinstance(descent.objective, jn.Objective)
     return (
-        _temporaries(descent.objective.grad, run.params, batch),
-        _temporaries(automatic, work.weights(), *batch),
+        temporary_bytes(descent.objective.grad, run.params, batch),
+        temporary_bytes(automatic, work.weights(), *batch),
     )
 
 
 def data_copies(work: Workload) -> float:
     """What a compiled epoch holds, in copies of its data."""
     (descent, run), data = with_jax.set_up(work), work.data()
-    return 1 + _temporaries(descent.epoch, run, data) / sum(array.nbytes for array in data)
+    return 1 + temporary_bytes(descent.epoch, run, data) / sum(array.nbytes for array in data)
 
 
 def slowdown(work: Workload, rounds: int) -> np.ndarray:
@@ -53,6 +53,7 @@ def first_epoch(work: Workload) -> float:
     return time.perf_counter() - began
 
 
-def _temporaries(f: Any, *args: Any) -> int:
+def temporary_bytes(f: Any, *args: Any) -> int:
+    """What the compiled `f` needs beside its arguments and results."""
     analysis: Any = jax.jit(f).lower(*args).compile().memory_analysis()
     return int(analysis.temp_size_in_bytes)

@@ -1,7 +1,7 @@
 """Checks of layers and objectives: each rule on its own, so that blame falls on one."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -170,7 +170,7 @@ class _Inspection:
             args = call.params, call.input
             if all(jax.tree.leaves(partition(part)[0]) for part in (args, call.output)):
                 for row in _check(name, subject, args, call.mode, self.seed, self.batch_size):
-                    row = _input_row(row, tuple(map(DictKey, filter(None, path.split("/")))))
+                    row = _input_row(row, self._prefix(path))
                     worst[row.leaf] = max(row, worst.get(row.leaf, row), key=_severity)
         rows = [excuse(row) if name in self.excused else row for row in worst.values()]
         return (
@@ -178,6 +178,14 @@ class _Inspection:
             if uses_autodiff(layer)
             else rows
         )
+
+    def _prefix(self, path: str) -> tuple[DictKey, ...]:
+        """The keys to a layer's parameters. A container may store a child's as its own."""
+        params, keys = self.seen[""][0].params, []
+        for name in path.split("/"):
+            if isinstance(params, Mapping) and name in params:
+                params, keys = params[name], [*keys, DictKey(name)]
+        return tuple(keys)
 
     def _calls(self, path: str) -> list[tuple[Visit, tuple[int, ...]]]:
         return [(v, index) for v in self.seen[path] for index in np.ndindex(np.shape(v.loops))]

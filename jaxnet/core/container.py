@@ -25,7 +25,7 @@ from jaxnet.core.layer import (
     run_forward,
     walk,
 )
-from jaxnet.core.trees import Tree, find, freeze, is_inexact, thaw, widen
+from jaxnet.core.trees import Tree, find, freeze, thaw, widen_floats
 from jaxnet.core.validate import printable
 
 
@@ -74,8 +74,7 @@ class Container(Layer):
         with inside(name):
             x = checked(layer, x)
             # A layer that takes its dtype from `x` must not get half-precision parameters.
-            x = jax.tree.map(lambda a: widen(a) if is_inexact(a) else jnp.asarray(a), x)
-            return layer.init(child_key(key, name), x)
+            return layer.init(child_key(key, name), widen_floats(x))
 
     def forward_child(self, name: str, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Call]:
         """A child's `(y, saved)`, given the container's own `params` and `mode`."""
@@ -143,6 +142,22 @@ class Container(Layer):
         changed = copy.copy(self)  # a subclass may take other arguments than its fields
         vars(changed).update(fields)
         return changed
+
+
+@dataclass(frozen=True)
+class StandIn(Layer):
+    """Takes the place of a `plain` layer, whose settings a container can still read from it."""
+
+    plain: Any
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.plain, name)
+
+    def init(self, key: Array, x: Tree) -> Params:
+        return self.plain.init(key, x)
+
+    def check_params(self, params: Params, x: Tree) -> None:
+        """That is left to the plain layer."""
 
 
 def without_empty(trees: Mapping[str, Tree]) -> dict[str, Tree]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
+from jaxnet.core.container import StandIn
 from jaxnet.core.layer import (
     Layer,
     LayerError,
@@ -129,27 +129,17 @@ def _watched(layer: Layer, watcher: Callable[[Layer, str], Layer], path: str = "
 
 
 @dataclass(frozen=True)
-class _Watched(Layer):
-    """Stands in for a layer, and saves a `Visit`."""
+class _Watched(StandIn):
+    """Saves a `Visit`."""
 
-    layer: Layer
     path: str
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.layer, name)  # a container may read its child's settings
-
-    def init(self, key: Array, x: Tree) -> Params:
-        return self.layer.init(key, x)
-
-    def check_params(self, params: Params, x: Tree) -> None:
-        """`forward` leaves that to the layer."""
-
     def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Visit]:
-        y, saved = run_forward(self.layer, params, x, mode)
+        y, saved = run_forward(self.plain, params, x, mode)
         return y, Visit(self.path, params, x, mode, y, saved)
 
     def backward(self, params: Params, saved: Visit, dy: Tree) -> tuple[Params, Tree]:
-        return run_backward(self.layer, params, saved.input, saved.saved, dy)
+        return run_backward(self.plain, params, saved.input, saved.saved, dy)
 
 
 @dataclass(frozen=True)
@@ -159,11 +149,11 @@ class _Traced(_Watched):
     tell: Callable[[str, LayerTrace], None]
 
     def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Visit]:
-        with jax.disable_jit(bool(self.layer.named_children())):
+        with jax.disable_jit(bool(self.plain.named_children())):
             return super().forward(params, x, mode)
 
     def backward(self, params: Params, saved: Visit, dy: Tree) -> tuple[Params, Tree]:
-        with jax.disable_jit(bool(self.layer.named_children())):
+        with jax.disable_jit(bool(self.plain.named_children())):
             gradients = super().backward(params, saved, dy)
         step = LayerTrace(params, saved.input, saved.mode, saved.output, dy, *gradients)
         self.tell(self.path, step)

@@ -39,6 +39,11 @@ def widen(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
+def widen_floats(tree: Tree) -> Tree:
+    """`tree` with each float leaf in at least float32."""
+    return jax.tree.map(lambda leaf: widen(leaf) if is_inexact(leaf) else jnp.asarray(leaf), tree)
+
+
 def float_info(dtype: Any) -> Any:
     """`finfo` for any of JAX's float dtypes, bfloat16 included."""
     return jnp.finfo(dtype)  # type: ignore[no-untyped-call]

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnet.core.layer import Layer, Mode, Params
+from jaxnet.fast.apart import apart
 from jaxnet.fast.conv import BatchLastConv
-from jaxnet.fast.pixels import apart
 from jaxnet.fast.pooling import BatchLastMaxPool
 from jaxnet.fast.table import SERIAL, facts
 from jaxnet.layers.pooling import MaxPool

@@ -15,6 +15,7 @@ from jaxnet.core.validate import require_rows
 from jaxnet.fast.batch_last import with_batch_last
 from jaxnet.fast.chunks import count_chunks, in_chunks
 from jaxnet.fast.table import facts
+from jaxnet.fast.twins import with_fused_head, with_twins
 
 FEWEST_IMAGES = 4
 """With fewer, the batch axis is too short to be the innermost loop."""
@@ -30,26 +31,31 @@ def fastest(
     params: Params,
     batch: tuple[Tree, Tree, Array | None],
     mode: Mode,
+    reads_output: bool = True,
 ) -> Any:
     """`compute(net, loss, x, target, weights)` for a batch of the last three, by the best route.
 
-    Given a loss, the results must add up over parts of the batch. The shortcuts are for code
-    that is compiled for a single CPU.
+    Given a loss, the results must add up over parts of the batch. Unless `compute`
+    `reads_output`, it must only pass the output to the loss. The shortcuts are for code that is
+    compiled for a single CPU.
     """
     plain = partial(compute, net, loss, *batch)
     if not is_traced((params, batch)) or not jax.sharding.get_abstract_mesh().empty:
         return plain()
 
     x = batch[0]
-    twin = with_batch_last(net) if _suits_batch_last(params, x) else net
+    twin, twin_loss = with_batch_last(net) if _suits_batch_last(params, x) else net, loss
+    if not reads_output:
+        twin, twin_loss = with_fused_head(twin, loss, batch[1])
+    twin = with_twins(twin, x)
     separate = all(facts(part).per_example for part in (*walk(net).values(), loss))
     divisible = separate and not jax.tree.leaves((mode.state, mode.mask))
-    chunks = count_chunks(net, params, x, mode) if divisible else 1
+    chunks = count_chunks(net if twin_loss is loss else twin, params, x, mode) if divisible else 1
     if chunks == 1 and twin == net:
         return plain()
 
     jax.eval_shape(plain)  # the plain rules have the error messages
-    fast = partial(compute, twin, loss)
+    fast = partial(compute, twin, twin_loss)
     fast = partial(fast, *batch) if chunks == 1 else partial(in_chunks, fast, batch, chunks)
     return lax.platform_dependent(cpu=fast, default=plain)
 

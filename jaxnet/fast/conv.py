@@ -17,7 +17,8 @@ from jax import Array
 
 from jaxnet.core.layer import Layer, Mode, Params
 from jaxnet.core.trees import widen
-from jaxnet.fast.pixels import PixelMap, apart
+from jaxnet.fast.apart import apart, transposed
+from jaxnet.fast.pixels import PixelMap
 from jaxnet.fast.pooling import first_max
 from jaxnet.layers.conv import Conv
 from jaxnet.layers.windows import Slide, pair
@@ -74,7 +75,7 @@ class BatchLastConv(Layer):
         dparams = {"w": jnp.einsum("goek,gofec->kcf", mix, du).reshape(w.shape)}
         if "b" in params:
             dparams["b"] = dy.sum((1, 2, 3))
-        dtiles = apart(jnp.matrix_transpose, u) @ dz  # XLA is slow with a transposed left side
+        dtiles = transposed(u) @ dz  # XLA is slow with a transposed left side
         return dparams, cut.transpose()(dtiles.reshape(tiles.shape))[0, 0]
 
     def _plan(self, w: Array, x: Array) -> tuple[PixelMap, np.ndarray, PixelMap]:

@@ -6,16 +6,14 @@ over neighbouring examples, so it vectorises for any kernel, stride and number o
 """
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import reduce
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-T = TypeVar("T")
+from jaxnet.fast.apart import apart
 
 
 class Term(NamedTuple):
@@ -88,20 +86,6 @@ def across(table: np.ndarray) -> np.ndarray:
 def total(arrays: Iterable[Array]) -> Array:
     """The sum, in order."""
     return reduce(operator.add, arrays)
-
-
-def apart(f: Callable[..., T], *arrays: Array) -> T:
-    """`f(*arrays)`, compiled apart from the code around it.
-
-    XLA would fuse `f` with the reshape that leads into a matmul, and the loop would then run ten
-    times slower. jax 0.10 fuses across an `optimization_barrier`, but never into a branch.
-    """
-    compiled = jax.jit(f)  # traced once for both branches
-
-    def never(*arrays: Array) -> T:
-        return jax.tree.map(jnp.zeros_like, compiled.eval_shape(*arrays))  # type: ignore[no-any-return]
-
-    return lax.cond(lax.optimization_barrier(True), compiled, never, *arrays)  # type: ignore[no-any-return]
 
 
 def _times(tiles: Array, weight: np.ndarray) -> Array:

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnet.core.layer import Layer, Mode, Params
-from jaxnet.fast.pixels import PixelMap, across, apart, down, read, terms, total
+from jaxnet.fast.apart import apart
+from jaxnet.fast.pixels import PixelMap, across, down, read, terms, total
 from jaxnet.layers.pooling import MaxPool, MeanPool
 from jaxnet.layers.windows import Slide
 

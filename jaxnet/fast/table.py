@@ -10,10 +10,25 @@ from typing import Any
 
 from jaxnet.core.chain import Chain
 from jaxnet.core.layer import Layer
+from jaxnet.fast.attention import BlockedAttend
 from jaxnet.fast.conv import BatchLastConv
+from jaxnet.fast.gelu import ErfGelu
 from jaxnet.fast.norm import BatchLastNorm
 from jaxnet.fast.pooling import BatchLastMaxPool, BatchLastMeanPool
-from jaxnet.layers import activations, branches, conv, dense, losses, norm, pooling, tied
+from jaxnet.fast.recurrent import HoistedLstm
+from jaxnet.layers import (
+    activations,
+    attention,
+    branches,
+    conv,
+    dense,
+    losses,
+    norm,
+    pooling,
+    recurrent,
+    sequences,
+    tied,
+)
 
 LARGEST_WINDOW = 49
 """The code of a batch-last twin grows with the entries in its window."""
@@ -28,12 +43,16 @@ class Facts:
         commutes_with_max: Max pooling gives the same values and gradients before it as after it.
         needs_images: It refuses any other input.
         batch_last: Makes its twin for images with the axes `(channels, height, width, batch)`.
+        on_sequences: It marks a network as a sequence model.
+        twin: Makes its twin for any input, which stands in for it in a sequence model.
     """
 
     per_example: bool = False
     commutes_with_max: bool = False
     needs_images: bool = False
     batch_last: Callable[[Any], Layer | None] = lambda layer: None
+    on_sequences: bool = False
+    twin: Callable[[Any], Layer] | None = None
 
 
 def _sliding(twin: Callable[[Any], Layer], window: str) -> Facts:
@@ -49,6 +68,7 @@ def _itself(layer: Layer) -> Layer:
 
 _PER_ENTRY = Facts(per_example=True, batch_last=_itself)
 _PER_EXAMPLE = Facts(per_example=True)
+_ON_SEQUENCES = Facts(per_example=True, on_sequences=True)
 
 TABLE: dict[type, Facts] = {
     Chain: _PER_ENTRY,
@@ -58,7 +78,7 @@ TABLE: dict[type, Facts] = {
     tied.Tied: _PER_ENTRY,
     activations.Relu: Facts(per_example=True, commutes_with_max=True, batch_last=_itself),
     activations.LeakyRelu: _PER_ENTRY,
-    activations.Gelu: _PER_ENTRY,
+    activations.Gelu: Facts(per_example=True, batch_last=_itself, twin=ErfGelu),
     activations.Sigmoid: _PER_ENTRY,
     activations.Tanh: _PER_ENTRY,
     activations.Softmax: _PER_EXAMPLE,
@@ -70,6 +90,16 @@ TABLE: dict[type, Facts] = {
     pooling.PyramidPool: _PER_EXAMPLE,
     norm.LayerNorm: _PER_EXAMPLE,
     norm.BatchNorm: Facts(batch_last=BatchLastNorm),
+    norm.RmsNorm: _PER_EXAMPLE,
+    sequences.Embedding: _ON_SEQUENCES,
+    sequences.Positions: _ON_SEQUENCES,
+    sequences.LastPosition: _ON_SEQUENCES,
+    sequences.Padded: _ON_SEQUENCES,
+    attention.Attention: Facts(on_sequences=True),
+    attention.Attend: Facts(twin=BlockedAttend),
+    recurrent.Recurrent: Facts(on_sequences=True),
+    recurrent.Lstm: Facts(on_sequences=True, twin=HoistedLstm),
+    recurrent.Gru: Facts(on_sequences=True),
     losses.MeanSquaredError: _PER_EXAMPLE,
     losses.SoftmaxCrossEntropy: _PER_EXAMPLE,
     losses.SigmoidCrossEntropy: _PER_EXAMPLE,
@@ -77,7 +107,7 @@ TABLE: dict[type, Facts] = {
     losses.BinaryCrossEntropy: _PER_EXAMPLE,
 }
 
-SERIAL = (Chain, branches.Residual, tied.Tied)
+SERIAL = (Chain, branches.Residual, tied.Tied, sequences.Padded)
 """The containers in which each child feeds the next, so that neighbours can be rearranged."""
 
 

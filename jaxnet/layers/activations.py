@@ -5,7 +5,7 @@ autodiff is an independent witness for each backward rule.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,6 +13,10 @@ from jax import Array, lax
 from jaxnet.core.layer import FloatLayer, Mode, Output, Params
 from jaxnet.core.trees import widen
 from jaxnet.core.validate import require_number
+
+# The coefficients of 2u in the approximate GELU.
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
 
 
 @dataclass(frozen=True)
@@ -47,18 +51,29 @@ class LeakyRelu(FloatLayer):
 class Gelu(FloatLayer):
     """y = x·Φ(x), so dx = dy · (Φ(x) + x·φ(x)), for the normal distribution Φ and its density φ.
 
-    This is the exact form, and not the approximation by tanh.
+    With `approximate`, as in GPT-2, Φ is (1 + tanh u) / 2 = σ(2u) for u = √(2/π)·(x + 0.044715x³),
+    and φ is its derivative 2u′·Φ·(1 − Φ).
     """
 
+    approximate: bool = field(default=False, kw_only=True)
+
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, tuple[Array, Array]]:
-        cdf = lax.erfc(-widen(x) * math.sqrt(0.5)) / 2  # 1 + erf would cancel far below 0
+        z = widen(x)
+        if self.approximate:
+            cdf = lax.logistic(_LINEAR * z + _CUBIC * z**3)
+        else:
+            cdf = lax.erfc(-z * math.sqrt(0.5)) / 2  # 1 + erf would cancel far below 0
         return (x * cdf).astype(x.dtype), (x, cdf)
 
     def backward(
         self, params: Params, saved: tuple[Array, Array], dy: Array
     ) -> tuple[Params, Array]:
         x, cdf = saved
-        density = jnp.exp(-(widen(x) ** 2) / 2) / math.sqrt(2 * math.pi)
+        z = widen(x)
+        if self.approximate:
+            density = cdf * (1 - cdf) * (_LINEAR + 3 * _CUBIC * z**2)
+        else:
+            density = jnp.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
         return {}, (dy * (cdf + x * density)).astype(x.dtype)
 
 

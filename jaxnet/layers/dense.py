@@ -42,25 +42,35 @@ class Dense(FloatLayer):
         if x.ndim == 0 or x.shape[-1] == 0:
             raise LayerError(self, f"the input has shape {x.shape}, expected (batch, features)")
 
+    def width(self, x: Array) -> int:
+        """How many features the output has."""
+        return self.features
+
     def init(self, key: Array, x: Array) -> Params:
         x = checked(self, x)
         w_key, b_key = jax.random.split(key)
         dtype = parameter_dtype(x)
-        params = {"w": self.w_init(w_key, (x.shape[-1], self.features), dtype)}
+        params = {"w": self.w_init(w_key, (x.shape[-1], self.width(x)), dtype)}
         if self.bias:
-            params["b"] = self.b_init(b_key, (self.features,), dtype)
+            params["b"] = self.b_init(b_key, (self.width(x),), dtype)
         return params
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
-        y = x @ params["w"]
-        return (y + jnp.broadcast_to(params["b"], y.shape) if self.bias else y), x
+        y = rows(x) @ params["w"]
+        y = y + params["b"][None] if self.bias else y
+        return y.reshape(*x.shape[:-1], y.shape[1]), x
 
     def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
-        x, examples = saved, tuple(range(dy.ndim - 1))
-        dparams = {"w": jnp.tensordot(x, dy, (examples, examples))}
+        x, dy = rows(saved), rows(dy)
+        dparams = {"w": jnp.tensordot(x, dy, (0, 0))}
         if self.bias:
-            dparams["b"] = dy.sum(examples)
-        return dparams, jnp.inner(dy, params["w"])
+            dparams["b"] = dy.sum(0)
+        return dparams, jnp.inner(dy, params["w"]).reshape(saved.shape)
+
+
+def rows(x: Array) -> Array:
+    """`x` as a matrix, with a row for each example, or for each place in each example."""
+    return x.reshape(-1, x.shape[-1])
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,11 @@ Initializer: TypeAlias = Callable[[Array, Any, Any], Array]
 
 # These are dataclasses and not closures, so that layers compare, print and pickle by value.
 @dataclass(frozen=True)
-class _HeUniform:
+class _FanInUniform:
+    gain: int
+
     def __call__(self, key: Array, shape: Sequence[int], dtype: Any = float) -> Array:
-        return _uniform(math.sqrt(6 / math.prod(shape[:-1])), key, shape, dtype)
+        return _uniform(math.sqrt(3 * self.gain / math.prod(shape[:-1])), key, shape, dtype)
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,14 @@ class _SymmetricUniform:
         return _uniform(self.delta, key, shape, dtype)
 
 
-HE_UNIFORM: Initializer = _HeUniform()
+HE_UNIFORM: Initializer = _FanInUniform(2)
 """Variance 2 / fan-in, which carries the signal's size through a stack of ReLU layers."""
+
+LECUN_UNIFORM: Initializer = _FanInUniform(1)
+"""Variance 1 / fan-in, which does the same for linear maps."""
+
+SMALL_UNIFORM: Initializer = _SymmetricUniform(0.02 * math.sqrt(3))
+"""GPT's standard deviation of 0.02, with which a tied head starts near equal probabilities."""
 
 ZEROS: Initializer = jax.nn.initializers.zeros
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxnet.core.loss import Loss
 from jaxnet.core.trees import float_info, is_traced, widen
-from jaxnet.layers.targets import binary_targets, class_rows, class_targets, real_targets
+from jaxnet.layers.targets import binary_targets, class_targets, classes, real_targets
 
 FLOOR = 1e-30
 """Below this probability, ln z continues along its tangent. So a probability of 0 costs a finite
@@ -45,15 +45,16 @@ class SoftmaxCrossEntropy(Loss):
 
     def forward(self, y: Array, target: Array) -> tuple[Array, Any]:
         z = widen(y)
-        t = class_rows(target, z)
+        wanted = classes(target, z)
         z = z - z.max(-1, keepdims=True)  # any shift gives the same p
         powers = jnp.exp(z)
         total = powers.sum(-1, keepdims=True)
-        return -_total(_times(t, z - jnp.log(total))), (y, powers / total, t)
+        logs = wanted.pick(z) - jnp.log(total)
+        return -_total(_times(wanted.t, logs)), (y, powers / total, wanted)
 
     def backward(self, saved: Any, dlosses: Array) -> Array:
-        y, p, t = saved
-        return _scaled(dlosses, p * t.sum(-1, keepdims=True) - t, y)
+        y, p, wanted = saved
+        return _scaled(dlosses, wanted.add(p * wanted.t.sum(-1, keepdims=True), -wanted.t), y)
 
 
 @dataclass(frozen=True)
@@ -91,12 +92,14 @@ class CrossEntropy(Loss):
 
     def forward(self, y: Array, target: Array) -> tuple[Array, Any]:
         z = _probabilities(self, y)
-        t = class_rows(target, z)
-        return -_total(t * _log(z, _floor(y))), (y, z, t)
+        wanted = classes(target, z)
+        spoilt = 0 * z.sum(-1, keepdims=True)  # an output that is NaN must show, whatever the label
+        return -_total(wanted.t * _log(wanted.pick(z) + spoilt, _floor(y))), (y, z, wanted)
 
     def backward(self, saved: Any, dlosses: Array) -> Array:
-        y, z, t = saved
-        return _scaled(dlosses, -t / jnp.maximum(z, _floor(y)), y)
+        y, z, wanted = saved
+        slope = -wanted.t / jnp.maximum(wanted.pick(z), _floor(y))
+        return _scaled(dlosses, wanted.add(0 * z, slope), y)
 
 
 @dataclass(frozen=True)

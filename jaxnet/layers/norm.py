@@ -14,7 +14,7 @@ from jaxnet.core.validate import require_number
 
 @dataclass(frozen=True, kw_only=True)
 class _Norm(FloatLayer):
-    """What both norms share: y = x̂·scale + bias, with x̂ = (x − μ)·r and r = 1 / √(σ² + eps)."""
+    """What the norms share: y = x̂·scale + bias, with x̂ = (x − μ)·r and r = 1 / √(σ² + eps)."""
 
     eps: float = 1e-5
 
@@ -31,7 +31,12 @@ class _Norm(FloatLayer):
     def init(self, key: Array, x: Array) -> Params:
         x = checked(self, x)
         ones = jnp.ones(x.shape[-1], parameter_dtype(x))
-        return {"scale": ones, "bias": jnp.zeros_like(ones)}
+        return (
+            {"scale": ones, "bias": jnp.zeros_like(ones)} if self._has_bias() else {"scale": ones}
+        )
+
+    def _has_bias(self) -> bool:
+        return True
 
     def _normalise(
         self, params: Params, x: Array, mean: Array, var: Array
@@ -39,7 +44,8 @@ class _Norm(FloatLayer):
         """y, x̂ and r."""
         r = lax.rsqrt(_spread(var, x) + float(self.eps))
         normal = (x - _spread(mean, x)) * r
-        y = normal * _spread(params["scale"], x) + _spread(params["bias"], x)
+        y = normal * _spread(params["scale"], x)
+        y = y + _spread(params["bias"], x) if self._has_bias() else y
         return y.astype(jnp.result_type(x, *params.values())), normal, r
 
 
@@ -50,6 +56,11 @@ class LayerNorm(_Norm):
     With g = dy·scale, dx = r·(g − mean g − x̂·mean(g·x̂)). dscale = Σ dy·x̂ and dbias = Σ dy.
     """
 
+    bias: bool = True
+
+    def _has_bias(self) -> bool:
+        return self.bias
+
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
         y, normal, r = self._normalise(params, x, *_moments(x, (-1,)))
         return y, (normal, r)
@@ -58,7 +69,28 @@ class LayerNorm(_Norm):
         normal, r = saved
         g = widen(dy) * _spread(params["scale"], dy)
         dx = r * (g - g.mean(-1, keepdims=True) - normal * (g * normal).mean(-1, keepdims=True))
-        return _dparams(normal, dy), dx
+        return _dparams(params, normal, dy), dx
+
+
+@dataclass(frozen=True, kw_only=True)
+class RmsNorm(_Norm):
+    """y = x̂·scale, where x̂ = x·r, r = 1 / √(mean x² + eps), and the mean spans the last axis.
+
+    With g = dy·scale, dx = r·(g − x̂·mean(g·x̂)), and dscale = Σ dy·x̂.
+    """
+
+    def _has_bias(self) -> bool:
+        return False
+
+    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
+        square = jnp.square(widen(x)).mean(-1, keepdims=True)
+        y, normal, r = self._normalise(params, x, jnp.zeros_like(square), square)
+        return y, (normal, r)
+
+    def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
+        normal, r = saved
+        g = widen(dy) * _spread(params["scale"], dy)
+        return _dparams(params, normal, dy), r * (g - normal * (g * normal).mean(-1, keepdims=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +132,7 @@ class BatchNorm(_Norm):
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
         normal, r, moments = saved
-        dparams, n = _dparams(normal, dy), math.prod(dy.shape[:-1])
+        dparams, n = _dparams(params, normal, dy), math.prod(dy.shape[:-1])
         if moments is not None:  # μ and σ² depend on x too
             dy = dy - _spread(dparams["bias"] / n, dy) - normal * _spread(dparams["scale"] / n, dy)
         return dparams, r * _spread(params["scale"], dy) * dy
@@ -148,6 +180,7 @@ def _spread(per_feature: Array, x: Array) -> Array:
     return lax.broadcast_to_rank(per_feature, x.ndim)
 
 
-def _dparams(normal: Array, dy: Array) -> Params:
+def _dparams(params: Params, normal: Array, dy: Array) -> Params:
     examples = tuple(range(dy.ndim - 1))
-    return {"scale": (dy * normal).sum(examples), "bias": widen(dy).sum(examples)}
+    dparams = {"scale": (dy * normal).sum(examples), "bias": widen(dy).sum(examples)}
+    return {name: dparams[name] for name in params}

@@ -5,11 +5,11 @@ where nothing can raise, it becomes NaN, which spreads to the loss and the gradi
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxnet.core.trees import is_array, is_traced
 from jaxnet.core.validate import first_false
@@ -43,7 +43,7 @@ def class_targets(target: Any, shape: tuple[int, ...]) -> Any:
             f"the output has shape {shape}, expected (batch, classes) with two or more classes; "
             "for a single output use SigmoidCrossEntropy or BinaryCrossEntropy"
         )
-    *rows, classes = shape
+    *rows, count = shape
     if target.shape == shape:
         return _screened(
             binary_targets(target, shape),
@@ -57,19 +57,54 @@ def class_targets(target: Any, shape: tuple[int, ...]) -> Any:
         )
 
     def is_label(t: Any) -> Any:
-        t = t.astype(jnp.promote_types(t.dtype, "float32"))  # `classes` may not fit in a uint8
-        return (t >= 0) & (t < classes) & (t.round() == t)
+        t = t.astype(jnp.promote_types(t.dtype, "float32"))  # `count` may not fit in a uint8
+        return (t >= 0) & (t < count) & (t.round() == t)
 
-    expected = f"whole labels from 0 to {classes - 1}, counted from 0, for {classes} outputs"
+    expected = f"whole labels from 0 to {count - 1}, counted from 0, for {count} outputs"
     return _screened(target, is_label, expected).reshape(*rows, 1)
 
 
-def class_rows(target: Any, y: Array) -> Array:
-    """`class_targets` as rows of probabilities in the dtype of `y`."""
+class Classes(NamedTuple):
+    """Targets t that are labels, which are never spelt out as rows of zeros with a one.
+
+    Attributes:
+        labels: The class of each row, shaped `(..., 1)`.
+        t: 1 for each row, or NaN if its label is bad.
+    """
+
+    labels: Array
+    t: Array
+
+    def pick(self, values: Array) -> Array:
+        """The entries of `values` that t does not make 0."""
+        return jnp.take_along_axis(values, self.labels, -1, mode="promise_in_bounds")
+
+    def add(self, values: Array, picked: Array) -> Array:
+        """`values` plus `picked` at those entries."""
+        *rows, _ = jnp.indices(self.labels.shape, sparse=True)
+        entries = values.at[(*rows, self.labels)]
+        return entries.add(picked, mode="promise_in_bounds", unique_indices=True)
+
+
+class Mixtures(NamedTuple):
+    """Targets t that are rows of probabilities, with the methods of `Classes`."""
+
+    t: Array
+
+    def pick(self, values: Array) -> Array:
+        return values
+
+    def add(self, values: Array, picked: Array) -> Array:
+        return values + picked
+
+
+def classes(target: Any, y: Any) -> Classes | Mixtures:
+    """`class_targets` for an output with the shape and dtype of `y`."""
     t = jnp.asarray(class_targets(target, y.shape), y.dtype)
     if t.shape == y.shape:
-        return t
-    return jnp.where(jnp.isnan(t), t, t == lax.broadcasted_iota(y.dtype, y.shape, y.ndim - 1))
+        return Mixtures(t)
+    is_bad = jnp.isnan(t)
+    return Classes(jnp.where(is_bad, 0, t).astype(jnp.int32), jnp.where(is_bad, t, 1))
 
 
 def _require_numbers(target: Any) -> None:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from experiments.speed import with_jax
+from experiments.speed import sequence_models, with_jax
 from experiments.speed.with_sklearn import scikit_learn
 from experiments.speed.workloads import MAIN, Workload
 
@@ -30,6 +30,23 @@ def test_the_contenders_do_the_same_work(work):
     from experiments.speed.with_torch import pytorch
 
     np.testing.assert_allclose(trained(pytorch), ours, atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", [0, 1], ids=["lstm", "gpt"])
+def test_the_language_models_do_the_same_work(layers):
+    pytest.importorskip("torch")
+    from experiments.speed.sequences import CONTENDERS
+
+    model = sequence_models.Model(7, length=5, batch=3, width=8, layers=layers, steps=1)
+
+    def trained(make):
+        contender = make(model)
+        return [np.array(contender.run()) for _ in range(3)][-1]
+
+    ours, *others = map(trained, CONTENDERS.values())
+    assert abs(ours - model.weights()["tokens"]["w"]).max() > 1e-3
+    np.testing.assert_allclose(others, [ours] * 3, atol=1e-5)
 
 
 def test_counts_the_textbook_work():

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxnet as jn
+from jaxnet.layers.recurrent import GruCell
 
 
 def pair(rng, low, high):
@@ -57,6 +58,15 @@ def tied(rng):
     return jn.tie(net, "dense_1/w", to="dense_0/w", transpose=True), shape
 
 
+def sequence_shape(rng, features=None):
+    return int(rng.integers(2, 4)), int(rng.integers(3, 6)), features or int(rng.integers(2, 5))
+
+
+def attention(rng, **settings):
+    layer = jn.Attention(4, causal=bool(rng.integers(2)), bias=bool(rng.integers(2)), **settings)
+    return layer, sequence_shape(rng, 8)
+
+
 DRAW = {
     "conv": conv,
     "max_pool": partial(pool, jn.MaxPool),
@@ -68,12 +78,21 @@ DRAW = {
     "dropout": lambda rng: (jn.Dropout(rng.uniform(0.1, 0.9)), any_shape(rng)),
     "residual": residual,
     "tied": tied,
+    "attention": attention,
+    "attention_options": partial(attention, kv_heads=2, rotary=True, dropout=0.3),
+    "positions": lambda rng: (jn.Positions(7), sequence_shape(rng)),
+    "last_position": lambda rng: (jn.LastPosition(), sequence_shape(rng)),
+    "lstm": lambda rng: (jn.Lstm(3, reverse=bool(rng.integers(2))), sequence_shape(rng)),
+    "gru": lambda rng: (jn.Gru(3, reverse=bool(rng.integers(2))), sequence_shape(rng)),
+    "recurrent": lambda rng: (jn.Recurrent(GruCell(2)), sequence_shape(rng)),
 } | {
     name: lambda rng, layer=layer: (layer, any_shape(rng))
     for name, layer in {
         "flatten": jn.Flatten(),
         "relu": jn.Relu(),
         "gelu": jn.Gelu(),
+        "gelu_approximate": jn.Gelu(approximate=True),
+        "rms_norm": jn.RmsNorm(),
         "sigmoid": jn.Sigmoid(),
         "tanh": jn.Tanh(),
         "softmax": jn.Softmax(),
@@ -93,7 +112,8 @@ def random_like(rng, tree, dtype=None):
 def random_params(rng, layer, x):
     """Nothing starts at 0 or 1, where a missing term could hide."""
     shapes = jax.eval_shape(lambda x: layer.init(jax.random.key(0), x), x)
-    return random_like(rng, shapes, x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else None)
+    dtype = jax.tree.leaves(x)[0].dtype
+    return random_like(rng, shapes, dtype if jnp.issubdtype(dtype, jnp.floating) else None)
 
 
 def random_case(kind, seed, dtype="float64"):

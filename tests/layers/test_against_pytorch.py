@@ -110,3 +110,86 @@ def test_batch_norm(shape, train):
 
 def test_gelu():
     assert_agrees(*random_case("gelu", 0), lambda _, x: F.gelu(x))
+
+
+def test_approximate_gelu():
+    assert_agrees(*random_case("gelu_approximate", 0), lambda _, x: F.gelu(x, approximate="tanh"))
+
+
+def test_rms_norm():
+    def reference(params, x):
+        return F.rms_norm(x, x.shape[-1:], params["scale"], 1e-5)
+
+    assert_agrees(*random_case("rms_norm", 0), reference)
+
+
+def test_embedding():
+    rng = np.random.default_rng(0)
+    w, tokens, dy = (
+        rng.normal(size=(5, 3)),
+        rng.integers(4, size=(2, 6)),
+        rng.normal(size=(2, 6, 3)),
+    )
+    table = torch.tensor(w, requires_grad=True)
+    (expected := F.embedding(torch.tensor(tokens), table)).backward(torch.tensor(dy))
+    y, (dparams, _) = compiled_by_hand(jn.Embedding(5, 3), {"w": w}, tokens, dy)
+    chex.assert_trees_all_close((y, dparams["w"]), (expected.detach().numpy(), table.grad.numpy()))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention(causal):
+    rng, layer = np.random.default_rng(0), jn.Attention(2, causal=causal)
+    x = rng.normal(size=(3, 5, 6))
+
+    def reference(params, x):
+        weights = {
+            "in_proj_weight": params["qkv"]["w"].T,
+            "in_proj_bias": params["qkv"]["b"],
+            "out_proj.weight": params["out"]["w"].T,
+            "out_proj.bias": params["out"]["b"],
+        }
+        hidden = {"attn_mask": torch.ones(5, 5, dtype=bool).triu(1)} if causal else {}
+        module = torch.nn.MultiheadAttention(6, 2, batch_first=True)
+        return torch.func.functional_call(module, weights, (x, x, x), hidden)[0]
+
+    assert_agrees(layer, random_params(rng, layer, x), x, reference)
+
+
+def test_attention_with_grouped_heads_and_rotary_positions():
+    rng = np.random.default_rng(0)
+    layer = jn.Attention(4, causal=True, bias=False, kv_heads=2, rotary=True, rotary_base=50)
+    x = rng.normal(size=(2, 5, 16))
+
+    def turned(heads):
+        """Each pair of features as a complex number, times e^(i·angle)."""
+        angles = torch.outer(torch.arange(5.0).double(), 50 ** -(torch.arange(2.0).double() / 2))
+        z = torch.complex(*heads.chunk(2, -1)) * torch.exp(1j * angles)
+        return torch.cat([z.real, z.imag], -1)
+
+    def reference(params, x):
+        q, k, v = (x @ params["qkv"]["w"]).unflatten(-1, (8, 4)).transpose(1, 2).split([4, 2, 2], 1)
+        y = F.scaled_dot_product_attention(turned(q), turned(k), v, is_causal=True, enable_gqa=True)
+        return y.transpose(1, 2).flatten(2) @ params["out"]["w"]
+
+    assert_agrees(layer, random_params(rng, layer, x), x, reference)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("ours", "theirs"), [(jn.Lstm, "LSTM"), (jn.Gru, "GRU")])
+def test_recurrence(ours, theirs, reverse):
+    rng, layer = np.random.default_rng(0), ours(3, reverse=reverse)
+    x = rng.normal(size=(2, 5, 4))
+
+    def reference(params, x):
+        last = params.get("b_n", torch.zeros(3).double())
+        weights = {
+            "weight_ih_l0": params["w"].T,
+            "weight_hh_l0": params["u"].T,
+            "bias_ih_l0": params["b"],
+            "bias_hh_l0": F.pad(last, (len(params["b"]) - 3, 0)),
+        }
+        module = getattr(torch.nn, theirs)(4, 3, batch_first=True).double()
+        axes = [1] if reverse else []
+        return torch.func.functional_call(module, weights, x.flip(axes))[0].flip(axes)
+
+    assert_agrees(layer, random_params(rng, layer, x), x, reference)

@@ -26,7 +26,8 @@ def test_every_exported_layer_is_drawn():
     drawn = {type(draw(np.random.default_rng(0))[0]).__name__ for draw in DRAW.values()}
     homes = {name: getattr(getattr(jn, name), "__module__", "") for name in dir(jn)}
     kinds = {name for name, home in homes.items() if home.startswith("jaxnet.layers.")}
-    assert drawn == {name for name in kinds if hasattr(getattr(jn, name), "init")}
+    others = {"Embedding", "Padded"}  # they take integers, and test_sequences.py has them
+    assert drawn | others == {name for name in kinds if hasattr(getattr(jn, name), "init")}
 
 
 @pytest.mark.parametrize(("kind", "seed"), SEEDED + SWEEP)

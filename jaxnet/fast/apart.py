@@ -1,0 +1,29 @@
+"""Keeping XLA from fusing what is faster apart."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+
+
+def apart(f: Callable[..., T], *arrays: Array) -> T:
+    """`f(*arrays)`, compiled apart from the code around it.
+
+    XLA would fuse `f` with the reshape that leads into a matmul, and the loop would then run ten
+    times slower. jax 0.10 fuses across an `optimization_barrier`, but never into a branch.
+    """
+    compiled = jax.jit(f)  # traced once for both branches
+
+    def never(*arrays: Array) -> T:
+        return jax.tree.map(jnp.zeros_like, compiled.eval_shape(*arrays))  # type: ignore[no-any-return]
+
+    return lax.cond(lax.optimization_barrier(True), compiled, never, *arrays)  # type: ignore[no-any-return]
+
+
+def transposed(matrix: Array) -> Array:
+    """A transposed copy. Fused into the copying, whatever made `matrix` would not vectorise."""
+    return apart(jnp.matrix_transpose, matrix)

@@ -1,0 +1,71 @@
+"""An LSTM with as little as possible inside its loops.
+
+The input's share of the gates is one product before the forward loop, and the gradients for the
+weights and the input are products after the backward loop. Only h·u and its transpose remain.
+After an embedding e of few tokens, e[x]·w = (e·w)[x], which makes the first products small too.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxnet.core.container import StandIn
+from jaxnet.core.layer import Mode, Params
+from jaxnet.core.trees import Tree, is_inexact, widen, widen_floats
+from jaxnet.fast.apart import transposed
+from jaxnet.layers.dense import Dense, rows
+from jaxnet.layers.recurrent import lstm_gates, lstm_gates_backward, time_first
+from jaxnet.layers.sequences import Embedding, mask_for, masked
+
+
+@dataclass(frozen=True)
+class HoistedLstm(StandIn):
+    """The twin of an `Lstm`. With an `embedding`, its input is that layer's `(params, tokens)`."""
+
+    embedding: Embedding | None = None
+
+    def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Array, Any]:
+        dtype = jnp.result_type(*filter(is_inexact, jax.tree.leaves((params, x))))
+        params, x = widen_floats((params, x))
+        # `inputs` is the embedding's whole table, or else x with the time axis first.
+        inputs, tokens = (x[0]["w"], x[1].T) if self.embedding else (time_first(x), None)
+        zs, _ = _AFFINE.forward(params, inputs, mode)
+        if self.embedding:
+            zs, tokens = self.embedding.forward({"w": zs}, tokens, mode)
+
+        def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
+            (h, c), (z, real) = carry, inputs
+            z += h @ params["u"]
+            h_next, c_next, _ = lstm_gates(z, c)
+            return masked(real, (h_next, c_next), carry), (masked(real, h_next), h, c, z)
+
+        zeros = jnp.zeros((zs.shape[1], self.features), jnp.result_type(zs, params["u"]))
+        mask = time_first(mask_for(self, time_first(zs), mode))
+        _, (ys, *kept) = lax.scan(step, (zeros, zeros), (zs, mask), reverse=self.reverse)
+        return time_first(ys).astype(dtype), (inputs, tokens, mask, *kept)
+
+    def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Tree]:
+        (inputs, tokens, mask, hs, cs, zs), params = saved, widen_floats(params)
+        back = transposed(params["u"])
+
+        def step(carry: Any, inputs: Any) -> tuple[Any, Array]:
+            (dh, dc), (dy, c, z, real) = carry, inputs
+            dz, dc = lstm_gates_backward(lstm_gates(z, c)[2], *masked(real, (dh + dy, dc)))
+            return masked(real, (dz @ back, dc), carry), dz
+
+        zeros, steps = jnp.zeros_like(hs[0]), (time_first(widen(dy)), cs, zs, mask)
+        _, dzs = lax.scan(step, (zeros, zeros), steps, reverse=not self.reverse)
+        du = transposed(rows(hs)) @ rows(dzs)
+        if self.embedding:
+            table = {"w": jnp.zeros((len(inputs), dzs.shape[-1]), dzs.dtype)}
+            dzs = self.embedding.backward(table, tokens, dzs)[0]["w"]
+        dparams, dinputs = _AFFINE.backward(params, inputs, dzs)
+        dx = ({"w": dinputs}, None) if self.embedding else time_first(dinputs)
+        return dparams | {"u": du}, dx
+
+
+_AFFINE = Dense(1)
+"""For its rules, which take their sizes from `w`."""
