@@ -90,8 +90,19 @@ def test_a_prototype_that_gains_a_rule_is_checked_as_any_other():
         def forward(self, params, x, mode):
             return x**2, x
 
+    class ByHand(Square):
         def backward(self, params, saved, dy):
             return {}, dy * saved
 
-    (row,) = jn.check_layer(Square(), {}, np.float32([[1, 2]]), raises=False).rows
+    (row,) = jn.check_layer(ByHand(), {}, np.float32([[1, 2]]), raises=False).rows
     assert (row.verdict, row.norm_ratio) == ("wrong", pytest.approx(0.5))
+
+
+def test_autodiff_can_replace_a_layers_rule():
+    class Automatic(jn.AutodiffLayer, jn.Tanh):
+        pass
+
+    _, saved = Automatic().forward({}, jnp.asarray(X), jn.Mode())
+    np.testing.assert_allclose(
+        Automatic().backward({}, saved, X)[1], X / np.cosh(X) ** 2, atol=1e-6
+    )

@@ -80,6 +80,11 @@ class DoubledTanh(jn.Tanh):
         return super().backward(params, saved, 2 * dy)
 
 
+class DoubledRelu(jn.Relu):
+    def backward(self, params, saved, dy):
+        return super().backward(params, saved, 2 * dy)
+
+
 def blamed(net, x=X, **options):
     report = jn.check_layer(net, random_params(RNG, net, x), x, raises=False, **options)
     return {row.rule for row in report.rows if row.verdict not in ("ok", "inexact")}
@@ -118,17 +123,21 @@ def test_a_fault_at_one_step_of_a_loop_is_still_the_childs():
             return {}, jnp.where(saved.round() == 1, 0, dy)
 
     assert blamed(Repeat(Count()), np.zeros_like(X)) == {"body"}
+    beside = Repeat(jn.chain(Count(), ("meant", DoubledRelu())))
+    assert blamed(beside, np.zeros_like(X), inexact=["body/meant"]) == {"body/count_0"}
 
 
-def test_each_step_has_its_own_key_and_saved_shapes_stay_static(x64):
-    class Reshaping(jn.Flatten):
+def test_each_step_has_its_own_key_and_saved_comes_back_as_it_was(x64):
+    class Doubling(jn.Flatten):
         def forward(self, params, x, mode):
-            return x, x.shape
+            return 2 * x, {"shape": x.shape, "factor": {"z": 2 + 0 * x, 0: x}}
 
         def backward(self, params, saved, dy):
-            return {}, dy.reshape(saved)
+            shape, (factor, _) = saved["shape"], saved["factor"].values()
+            return {}, factor * dy.reshape(shape)
 
-    net, x = Repeat(jn.chain(jn.Dropout(0.5), Reshaping()), 3), np.ones((100, 40))
+    inner = jn.chain(jn.Dropout(0.5), Repeat(Doubling(), 2))
+    net, x = jn.chain(Doubling(), Repeat(inner, 3)), np.ones((100, 40))
     hand, automatic = both_ways(net, {}, x, random_dy(net, {}, x))
     chex.assert_trees_all_close(*map(jax.tree.leaves, (hand, automatic)))
     assert np.mean(hand[0] > 0) == pytest.approx(1 / 8, abs=0.02)
@@ -152,6 +161,47 @@ def test_trace_lists_every_call(net):
     middle, y = np.tanh(X), np.tanh(np.tanh(X))
     np.testing.assert_allclose(steps["body[1]"].input, middle, atol=1e-6)
     np.testing.assert_allclose(steps["body[0]"].doutput, 2 * y / X.size * (1 - y**2), atol=1e-6)
+
+
+def test_trace_numbers_calls_in_the_order_of_the_forward_pass():
+    class Siamese(Twice):
+        def forward(self, params, x, mode):
+            a, b = (self.forward_child("body", params, x + shift, mode) for shift in (0, 1))
+            return a[0] + b[0], (a[1], b[1])
+
+        def backward(self, params, saved, dy):
+            return {}, sum(self.backward_child("body", params, call, dy)[1] for call in saved)
+
+    steps = jn.Objective(Siamese(jn.Relu()), jn.MeanSquaredError()).trace({}, (0 * X, X))
+    assert [step.input[0, 0] for step in steps.values()] == [0, 1]
+
+
+def test_a_container_sees_the_same_children_under_watch_and_shortcuts():
+    @dataclass(frozen=True)
+    class Counting(jn.AutodiffLayer, jn.Container):
+        body: jn.Layer
+
+        def forward(self, params, x, mode):
+            y, _ = self.forward_child("body", params, x, mode)
+            return y * len(self.body.named_children()), None
+
+    net, x = Counting(jn.chain(jn.MeanPool(2), jn.Relu())), np.ones((4, 2, 2, 1), "float32")
+    objective, batch = jn.Objective(net, jn.MeanSquaredError()), (x, 0 * x[:, :1, :1])
+    assert jax.jit(objective.value)({}, batch) == 4
+    assert objective.trace({}, batch)["counting"].output.max() == 2
+
+
+def test_a_lost_or_mistaken_call_is_refused():
+    net = Twice(jn.BatchNorm())
+    params = net.init(jax.random.key(0), X)
+    mode = training(net, params)
+    with pytest.raises(jn.LayerError, match="saved holds no call of 'body'"):
+        net.next_state(mode.state, None)
+    with pytest.raises(jn.LayerError, match=r"no child 'bod', expected one of \['body'\]"):
+        net.forward_child("bod", params, X, mode)
+    pair = jn.chain(jn.Relu(), jn.Tanh())
+    with pytest.raises(jn.LayerError, match="saved is that of 'relu_0'"):
+        pair.backward_child("tanh_0", {}, pair.forward_child("relu_0", {}, X, jn.Mode())[1], X)
 
 
 def test_trace_stops_at_a_container_that_maps():

@@ -70,6 +70,8 @@ def test_under_jit_no_weight_gives_zeros_and_a_negative_one_nan():
         (LABELS, COUNTS - 1, r"weights hold -1 at index \(0, 1\)"),
         (LABELS, np.array([1, np.inf, 1]), "weights hold inf"),
         (LABELS, np.zeros(3), "all 0"),
+        (LABELS, np.full(3, 1e-50), "largest weight is 1e-50"),
+        (LABELS, np.full(3, 1e38), r"largest weight is 1e\+38"),
         (LABELS, np.ones((3, 5)), r"weights have shape \(3, 5\)"),
         (LABELS, np.ones(3, complex), "expected one array of real numbers"),
         (LABELS - 100 * (COUNTS == 3), COUNTS, "counted from 0"),

@@ -35,7 +35,7 @@ class OneTermEntropy(jn.BinaryCrossEntropy):
 
     def backward(self, saved: Any, dlosses: Array) -> Array:
         _, y, t = saved
-        return -jnp.expand_dims(dlosses, 1) * t / jnp.maximum(y, FLOOR)
+        return jnp.divide(-dlosses[:, None] * t, jnp.maximum(y, FLOOR))
 
 
 class FlippedError(jn.MeanSquaredError):

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from experiments import style
-from experiments.speed import costs, sequences, with_jax
+from experiments.speed import costs, sequences, streaming, with_jax
 from experiments.speed.checking import checkers
 from experiments.speed.race import Contender, race, spread
 from experiments.speed.with_sklearn import scikit_learn
@@ -20,7 +20,7 @@ from experiments.speed.with_torch import pytorch
 from experiments.speed.workloads import MAIN, OTHERS, Workload
 
 PEERS = ("scan", "step loop", "PyTorch", "torch.compile", "scikit-learn")
-PARTS = ("training", "sequences", "memory", "checking", "costs")
+PARTS = ("training", "sequences", "memory", "streams", "checking", "costs")
 
 Speeds = dict[str, np.ndarray]
 
@@ -142,6 +142,8 @@ def main() -> None:
         sequences.pace(models, options.rounds)
     if "memory" in parts and models:
         sequences.memory(models)
+    if "streams" in parts:
+        streaming.main(options.rounds)
     if "checking" in parts:
         checking(min(options.rounds, 3))
     if "costs" in parts and workloads:

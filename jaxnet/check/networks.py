@@ -37,7 +37,7 @@ from jaxnet.objective import Batch, Objective, unpack
 
 SAMPLED_CALLS = 3
 """A layer in a loop is checked at its first, middle and last call. The check of the container
-around it covers the others, and only if that fails are they checked one by one."""
+around it covers the others, and only if that is not ok are they checked one by one."""
 
 
 def check_layer(
@@ -46,6 +46,7 @@ def check_layer(
     x: Tree,
     *,
     mode: Mode | None = None,
+    rtol: float | None = None,
     inexact: Iterable[str] = (),
     seed: int = 0,
     raises: bool = True,
@@ -59,6 +60,7 @@ def check_layer(
         params: Its parameters.
         x: An input. A few examples are enough.
         mode: By default training mode, with a key and the initial state.
+        rtol: The error to accept, as a share of each leaf's gradient, such as a solver's tolerance.
         inexact: Names of layers, or of whole blocks, that differ from the true gradient on
             purpose. They are measured and shown, and do not fail the check.
         seed: The seed of the random cotangents and probes, and of the default mode's key.
@@ -69,8 +71,9 @@ def check_layer(
     """
     __tracebackhide__ = True
     require_layer("layer", layer)
-    mode = mode or _training_mode(layer, params, seed)
-    rows, _ = _layer_rows(layer, params, as_arrays("x", x), mode, _excused(inexact, layer), seed)
+    mode = mode or training_mode(layer, params, seed)
+    judge = functools.partial(_check, seed=seed, rtol=rtol)
+    rows, _ = _layer_rows(layer, params, as_arrays("x", x), mode, _excused(inexact, layer), judge)
     return conclude(rows or [Row("inconclusive", "network", hint=_NOTHING)], raises)
 
 
@@ -80,6 +83,7 @@ def check_objective(
     batch: Batch,
     *,
     mode: Mode | None = None,
+    rtol: float | None = None,
     inexact: Iterable[str] = (),
     seed: int = 0,
     raises: bool = True,
@@ -97,37 +101,36 @@ def check_objective(
         )
     net, loss, (x, target, weights) = objective.net, objective.loss, unpack(batch)
     batch = (x, target) if weights is None else (x, target, weights)
-    mode = mode or _training_mode(net, params, seed)
+    mode = mode or training_mode(net, params, seed)
     excused = _excused(inexact, net, snake_name(loss))
-    rows, y = _layer_rows(net, params, x, mode, excused, seed)
+    judge = functools.partial(_check, seed=seed, rtol=rtol)
+    rows, y = _layer_rows(net, params, x, mode, excused, judge)
 
     require_rows(x, y)
     if weights is not None:
         y, target, _ = as_rows(y, target, weights)
     run_loss(loss, y, target)  # outside jit, where a bad target can raise
-    for row in _check(
-        snake_name(loss), _compiled(_loss_subject, loss), y, target, seed, _length(y)
-    ):
+    for row in judge(snake_name(loss), _compiled(_loss_subject, loss), y, target, _length(y)):
         row = replace(row, leaf="y" + row.leaf)
         rows.append(excuse(row) if row.rule in excused else row)
     if any(map(is_inexact, jax.tree.leaves(params))):
         if objective.l2:
             subject = _compiled(_penalty_subject, objective)
-            rows += _by_path(_check("penalty", subject, params, None, seed))
+            rows += _by_path(judge("penalty", subject, params, None))
         if _all_sound(rows):
             subject = _compiled(_objective_subject, objective)
-            whole = _check("objective", subject, params, (batch, mode), seed, _length(x))
+            whole = judge("objective", subject, params, (batch, mode), _length(x))
             rows += _end_to_end(_by_path(whole), rows)
     return conclude(rows, raises)
 
 
 def _layer_rows(
-    net: Layer, params: Params, x: Tree, mode: Mode, excused: set[str], seed: int
+    net: Layer, params: Params, x: Tree, mode: Mode, excused: set[str], judge: Callable[..., Any]
 ) -> tuple[list[Row], Tree]:
     """The rows of every layer that has floats to check, and the network's output."""
     with settings(wide=False):
         seen = _compiled(_visitor, net)(params, x, mode)
-    return _Inspection(seen, excused, seed, _length(x)).rows("", net), seen[""][0].output
+    return _Inspection(seen, excused, judge, _length(x)).rows("", net), seen[""][0].output
 
 
 @dataclass(frozen=True)
@@ -136,7 +139,7 @@ class _Inspection:
 
     seen: dict[str, list[Visit]]
     excused: set[str]
-    seed: int
+    judge: Callable[..., list[Row]]
     batch_size: int | None
 
     def rows(self, path: str, layer: Layer, every_call: bool = False) -> list[Row]:
@@ -151,17 +154,14 @@ class _Inspection:
             return inner
         own = _end_to_end(self._own_rows(path, layer, every_call), inner)
         skipped = any(len(self._calls(part)) > SAMPLED_CALLS for part in walk(layer, path))
-        if skipped and not (every_call or _all_sound(own)):
+        if skipped and not every_call and any(row.verdict != "ok" for row in own):
             inner = of_children(every_call=True)
         return inner + own if _all_sound(inner) else inner
 
     def _own_rows(self, path: str, layer: Layer, every_call: bool) -> list[Row]:
         """For each leaf, its worst row among the layer's calls."""
-        name, subject, calls = (
-            _name(path, layer),
-            _compiled(_layer_subject, layer),
-            self._calls(path),
-        )
+        name, calls = _name(path, layer), self._calls(path)
+        subject = _compiled(_layer_subject, layer)
         if not every_call and len(calls) > SAMPLED_CALLS:
             calls = [calls[i] for i in np.linspace(0, len(calls) - 1, SAMPLED_CALLS, dtype=int)]
         worst: dict[str, Row] = {}
@@ -169,19 +169,17 @@ class _Inspection:
             call = visit.call(index)
             args = call.params, call.input
             if all(jax.tree.leaves(partition(part)[0]) for part in (args, call.output)):
-                for row in _check(name, subject, args, call.mode, self.seed, self.batch_size):
+                for row in self.judge(name, subject, args, call.mode, self.batch_size):
                     row = _input_row(row, self._prefix(path))
                     worst[row.leaf] = max(row, worst.get(row.leaf, row), key=_severity)
         rows = [excuse(row) if name in self.excused else row for row in worst.values()]
-        return (
-            [replace(r, hint=r.hint or _BY_AUTODIFF) for r in rows]
-            if uses_autodiff(layer)
-            else rows
-        )
+        note = _BY_AUTODIFF if uses_autodiff(layer) else ""
+        return [replace(row, hint=row.hint or note) for row in rows]
 
     def _prefix(self, path: str) -> tuple[DictKey, ...]:
         """The keys to a layer's parameters. A container may store a child's as its own."""
-        params, keys = self.seen[""][0].params, []
+        params = self.seen[""][0].params
+        keys: list[DictKey] = []
         for name in path.split("/"):
             if isinstance(params, Mapping) and name in params:
                 params, keys = params[name], [*keys, DictKey(name)]
@@ -192,12 +190,18 @@ class _Inspection:
 
 
 def _check(
-    name: str, subject: Subject, args: Tree, fixed: Tree, seed: int, batch_size: int | None = None
+    name: str,
+    subject: Subject,
+    args: Tree,
+    fixed: Tree,
+    batch_size: int | None = None,
+    *,
+    seed: int,
+    rtol: float | None,
 ) -> list[Row]:
     floats, others = partition(jax.tree.map(jnp.asarray, args))
-    return check(
-        name, subject, floats, jax.tree.map(jnp.asarray, (others, fixed)), seed, batch_size
-    )
+    fixed = jax.tree.map(jnp.asarray, (others, fixed))
+    return check(name, subject, floats, fixed, seed, batch_size, rtol=rtol)
 
 
 def _compiled(build: Callable[[Any], Any], thing: Any) -> Any:
@@ -314,7 +318,8 @@ def _excused(inexact: Iterable[str], net: Layer, *others: str) -> set[str]:
     return {name for name in known if f"{name}/".startswith(blocks)}
 
 
-def _training_mode(net: Layer, params: Params, seed: int) -> Mode:
+def training_mode(net: Layer, params: Params, seed: int) -> Mode:
+    """The mode in which a check runs by default."""
     return Mode(jax.random.key(seed), net.init_state(params), train=True)
 
 

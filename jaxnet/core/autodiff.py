@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxnet.core.frozen import freeze, thaw
 from jaxnet.core.layer import (
     Layer,
+    LayerError,
     Mode,
     Params,
     require_layer,
@@ -20,12 +22,10 @@ from jaxnet.core.trees import (
     Tree,
     cast_like,
     combine,
-    freeze,
     gradients_for,
     is_inexact,
     partition,
     refill,
-    thaw,
 )
 
 
@@ -33,19 +33,20 @@ from jaxnet.core.trees import (
 class AutodiffLayer(Layer):
     """A layer whose backward rule is autodiff, to get a model running before it has a rule.
 
-    Write `forward` as for any layer. Its `saved` may be None, as only `next_state` reads it.
+    Write `forward` as for any layer. Only `next_state` reads its `saved`, so without state that
+    may be None. A subclass that adds `backward` is an ordinary layer.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Make `forward` save its own arguments too, at which `backward` differentiates it."""
         super().__init_subclass__(**kwargs)
-        own = vars(cls)
-        if "forward" in own and "backward" not in own:
-            cls.forward = _saving_arguments(own["forward"])  # type: ignore[method-assign]
-        if "next_state" in own:
-            cls.next_state = _without_arguments(own["next_state"])  # type: ignore[method-assign]
+        if not getattr(cls.forward, "__isabstractmethod__", False):
+            cls.forward = _saving_arguments(cls.forward)  # type: ignore[method-assign]
+        cls.next_state = _without_arguments(cls.next_state)  # type: ignore[method-assign]
 
     def backward(self, params: Params, saved: Any, dy: Tree) -> tuple[Params, Tree]:
+        if not isinstance(saved, _Arguments):
+            raise LayerError(self, "a subclass with a backward rule cannot call autodiff's as well")
         floats, others = partition((params, saved.x))
 
         def output(floats: Tree) -> Tree:
@@ -72,7 +73,7 @@ def _saving_arguments(forward: Callable[..., Any]) -> Any:
     @functools.wraps(forward)
     def saving(self: Layer, params: Params, x: Tree, mode: Mode) -> Any:
         y, saved = require_pair(self, "forward", "(y, saved)", forward(self, params, x, mode))
-        return y, _Arguments(x, mode, saved)
+        return y, _Arguments(x, mode, saved) if uses_autodiff(self) else saved
 
     return saving
 

@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxnet.core.frozen import Frozen, freeze, thaw
 from jaxnet.core.layer import (
     Layer,
     LayerError,
     Mode,
+    Output,
     Params,
     checked,
     child_key,
@@ -25,7 +27,7 @@ from jaxnet.core.layer import (
     run_forward,
     walk,
 )
-from jaxnet.core.trees import Tree, find, freeze, thaw, widen_floats
+from jaxnet.core.trees import Tree, find, widen_floats
 from jaxnet.core.validate import printable
 
 
@@ -39,7 +41,7 @@ class Call:
 
     name: str = field(metadata={"static": True})
     x: Tree
-    saved: Any
+    saved: Frozen
     loops: Any = np.False_
 
 
@@ -70,7 +72,7 @@ class Container(Layer):
 
     def init_child(self, name: str, key: Array, x: Tree) -> Params:
         """The parameters of one child, given the container's key and the child's input."""
-        layer = self.named_children()[name]
+        layer = self._child(name)
         with inside(name):
             x = checked(layer, x)
             # A layer that takes its dtype from `x` must not get half-precision parameters.
@@ -78,7 +80,7 @@ class Container(Layer):
 
     def forward_child(self, name: str, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Call]:
         """A child's `(y, saved)`, given the container's own `params` and `mode`."""
-        layer = self.named_children()[name]
+        layer = self._child(name)
         with inside(name):
             y, saved = run_forward(layer, params.get(name, {}), x, mode.child(name))
         return y, Call(name, x, freeze(saved))
@@ -87,7 +89,12 @@ class Container(Layer):
         self, name: str, params: Params, saved: Call, dy: Tree
     ) -> tuple[Params, Tree]:
         """A child's `(dparams, dx)`, given the container's `params` and that call's `saved`."""
-        layer = self.named_children()[name]
+        layer = self._child(name)
+        if not (isinstance(saved, Call) and saved.name == name):
+            came = f"that of {saved.name!r}" if isinstance(saved, Call) else type(saved).__name__
+            raise LayerError(
+                self, f"saved is {came}, expected what forward_child returned for {name!r}"
+            )
         with inside(name):
             return run_backward(layer, params.get(name, {}), saved.x, thaw(saved.saved), dy)
 
@@ -101,10 +108,18 @@ class Container(Layer):
 
     def next_state(self, state: Tree, saved: Any) -> Tree:
         """Each child's state after all its calls, in the order in which `saved` holds them."""
-        state, children = dict(state), self.named_children()
-        for call in find(saved, Call):
-            if call.name in state:
-                state[call.name], _ = _advance(children[call.name], state[call.name], call)
+        state, calls = dict(state), find(saved, Call) if state else []
+        for name, layer in self.named_children().items():
+            if name in state:
+                if not (own := [call for call in calls if call.name == name]):
+                    raise LayerError(
+                        self,
+                        f"saved holds no call of {name!r}, whose running statistics need it: "
+                        "keep what forward_child returns in saved, or override next_state",
+                    )
+                with inside(name):
+                    for call in own:
+                        state[name], _ = _advance(layer, state[name], call)
         return state
 
     def check_params(self, params: Params, x: Tree) -> None:
@@ -126,6 +141,11 @@ class Container(Layer):
                 raise ValueError(f"there is no layer {path!r} to replace, expected one of {paths}")
             net = _swapped(net, path, layer)
         return net
+
+    def _child(self, name: str) -> Layer:
+        if name not in (children := self.named_children()):
+            raise LayerError(self, f"there is no child {name!r}, expected one of {list(children)}")
+        return children[name]
 
     def _slots(self) -> dict[str, dict[str, Layer]]:
         """The children that each field holds."""
@@ -155,6 +175,15 @@ class StandIn(Layer):
 
     def init(self, key: Array, x: Tree) -> Params:
         return self.plain.init(key, x)
+
+    def init_state(self, params: Params) -> Tree:
+        return self.plain.init_state(params)
+
+    def gives(self, given: Output) -> Output:
+        return self.plain.gives(given)  # type: ignore[no-any-return]
+
+    def named_children(self) -> dict[str, Layer]:
+        return self.plain.named_children()  # type: ignore[no-any-return]
 
     def check_params(self, params: Params, x: Tree) -> None:
         """That is left to the plain layer."""

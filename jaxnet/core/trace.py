@@ -1,16 +1,19 @@
 """A network laid open: what each of its layers received and returned."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jaxnet.core.container import StandIn
+from jaxnet.core.container import Call, StandIn
+from jaxnet.core.frozen import freeze, thaw
 from jaxnet.core.layer import (
     Layer,
     LayerError,
@@ -69,9 +72,10 @@ def visits(net: Layer, params: Params, x: Tree, mode: Mode) -> dict[str, list[Vi
     found: dict[str, list[Visit]] = {path: [] for path in walk(net)}
 
     def collect(saved: Any) -> None:
-        for visit in find(saved, Visit):
-            found[visit.path].append(replace(visit, saved=None))
-            collect(visit.saved)
+        for node in find(saved, Visit, Call):
+            if isinstance(node, Visit):
+                found[node.path].append(replace(node, saved=None))
+            collect(thaw(node.saved))
 
     collect(run_forward(_watched(net, _Watched), params, x, mode)[1])
     return found
@@ -104,21 +108,21 @@ def trace(
 
     A layer that is called more than once is listed as `name[0]`, `name[1]`…
     """
-    log: dict[str, list[LayerTrace]] = defaultdict(list)
+    log: dict[str, dict[int, LayerTrace]] = defaultdict(dict)
     level = get_opaque_trace_state()
 
-    def tell(path: str, step: LayerTrace) -> None:
+    def tell(path: str, number: Any, step: LayerTrace) -> None:
         if get_opaque_trace_state() == level:  # values cannot leave a container's own `vmap`
-            log[path].insert(0, step)
+            log[path][int(number)] = step
 
-    traced = _watched(net, partial(_Traced, tell=tell))
+    traced = _watched(net, partial(_Traced, numbers=count(), tell=tell))
     y, saved = run_forward(traced, params, x, mode)
     run_backward(traced, params, x, saved, gradient_at(y))
     steps = OrderedDict()  # JAX sorts a plain dict
     for path, layer in walk(net).items():
         if not any(log[join(path, name)] for name in layer.named_children()):
-            for i, step in enumerate(log[path]):
-                steps[(path or snake_name(net)) + f"[{i}]" * (len(log[path]) > 1)] = step
+            for i, number in enumerate(sorted(calls := log[path])):
+                steps[(path or snake_name(net)) + f"[{i}]" * (len(calls) > 1)] = calls[number]
     return steps
 
 
@@ -136,25 +140,34 @@ class _Watched(StandIn):
 
     def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Visit]:
         y, saved = run_forward(self.plain, params, x, mode)
-        return y, Visit(self.path, params, x, mode, y, saved)
+        return y, Visit(self.path, params, x, mode, y, freeze(saved))
 
     def backward(self, params: Params, saved: Visit, dy: Tree) -> tuple[Params, Tree]:
-        return run_backward(self.plain, params, saved.input, saved.saved, dy)
+        return run_backward(self.plain, params, saved.input, thaw(saved.saved), dy)
 
 
 @dataclass(frozen=True)
 class _Traced(_Watched):
-    """Tells of each backward pass too. With `jit` disabled, a container's loops are Python's."""
+    """Numbers each call, and tells of its backward pass."""
 
-    tell: Callable[[str, LayerTrace], None]
+    numbers: Iterator[int]
+    tell: Callable[[str, Any, LayerTrace], None]
 
-    def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Visit]:
-        with jax.disable_jit(bool(self.plain.named_children())):
-            return super().forward(params, x, mode)
+    def forward(self, params: Params, x: Tree, mode: Mode) -> Any:
+        with self._unrolled():
+            y, visit = super().forward(params, x, mode)
+        return y, (visit, np.int32(next(self.numbers)))
 
-    def backward(self, params: Params, saved: Visit, dy: Tree) -> tuple[Params, Tree]:
-        with jax.disable_jit(bool(self.plain.named_children())):
-            gradients = super().backward(params, saved, dy)
-        step = LayerTrace(params, saved.input, saved.mode, saved.output, dy, *gradients)
-        self.tell(self.path, step)
+    def backward(self, params: Params, saved: Any, dy: Tree) -> tuple[Params, Tree]:
+        visit, number = saved
+        with self._unrolled():
+            gradients = super().backward(params, visit, dy)
+        step = LayerTrace(params, visit.input, visit.mode, visit.output, dy, *gradients)
+        self.tell(self.path, number, step)
         return gradients
+
+    @contextmanager
+    def _unrolled(self) -> Iterator[None]:
+        """Makes a container's loops Python's own, in which the numbers stay known under `jit`."""
+        with jax.disable_jit(bool(self.named_children())), jax.ensure_compile_time_eval():
+            yield

@@ -1,16 +1,13 @@
 """Small helpers for pytrees of arrays."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import keystr
-
-T = TypeVar("T")
 
 Tree: TypeAlias = Any
 """An array, or any nesting of dicts, lists, tuples and registered classes that holds arrays."""
@@ -114,30 +111,10 @@ def gradients_for(name: str, gradients: Tree, tree: Tree) -> list[Any]:
     return [given[path] for path in floats]
 
 
-def find(tree: Tree, kind: type[T]) -> list[T]:
-    """The outermost nodes of one class in `tree`."""
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
-    return [node for node in nodes if isinstance(node, kind)]
-
-
-def freeze(tree: Tree) -> Tree:
-    """`tree` with its shapes, flags and other non-arrays hidden, so that JAX leaves them static."""
-    return jax.tree.map(lambda leaf: leaf if is_array(leaf) else _Static(leaf), tree)
-
-
-def thaw(tree: Tree) -> Tree:
-    """The inverse of `freeze`."""
-
-    def is_static(node: object) -> bool:
-        return isinstance(node, _Static)
-
-    return jax.tree.map(lambda a: a.value if is_static(a) else a, tree, is_leaf=is_static)
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Static:
-    value: Any
+def find(tree: Tree, *kinds: type) -> list[Any]:
+    """The outermost nodes of these classes in `tree`."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kinds))
+    return [node for node in nodes if isinstance(node, kinds)]
 
 
 def _is_none(leaf: object) -> bool:

@@ -1,5 +1,6 @@
 """Weights for the examples of a batch, or for the positions within them."""
 
+import math
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnet.core.trees import Tree, is_array, is_traced, widen
+from jaxnet.core.trees import Tree, float_info, is_array, is_traced, widen
 from jaxnet.core.validate import count_examples, first_false
 
 
@@ -25,8 +26,16 @@ def check_weights(weights: Any, whole: bool = True) -> None:
             f"the weights hold {values[index]} at index {index}, "
             "expected finite numbers of at least 0"
         )
-    if whole and not values.any():
+    largest = float(values.max(initial=0))
+    if whole and not largest:
         raise ValueError("the weights are all 0, expected at least one to be positive")
+    # The square root leaves room for their sum, and for their products with the losses.
+    limit = math.sqrt(float_info(jnp.result_type(float)).max)
+    if largest > limit or (whole and largest < 1 / limit):
+        raise ValueError(
+            f"the largest weight is {largest:g}, expected it to lie from {1 / limit:.0e} to "
+            f"{limit:.0e}; only their ratios matter, so divide the weights by it"
+        )
 
 
 def weights_or_ones(weights: Array | None, x: Tree) -> Array:

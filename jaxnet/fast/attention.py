@@ -54,7 +54,9 @@ class BlockedAttend(StandIn):
         q, k, v = self.plain.split(widen(x))
         mask, row_keys = mask_for(self, x, mode), self.plain.row_keys(q, mode)
         groups = _Group(
-            *map(_by_group, (q * q.shape[-1] ** -0.5, k, v)),
+            _by_group(q * q.shape[-1] ** -0.5),
+            _by_group(k),
+            _by_group(v),
             None if mask is None else mask.repeat(k.shape[2], 0),
             None if row_keys is None else lax.collapse(row_keys, 0, 2),
         )

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxnet.core.container import StandIn
 from jaxnet.core.layer import Layer, Mode, Params
+from jaxnet.core.trees import Tree
 from jaxnet.fast.apart import apart
 from jaxnet.fast.conv import BatchLastConv
 from jaxnet.fast.pooling import BatchLastMaxPool
@@ -21,7 +23,7 @@ def with_batch_last(net: Layer) -> Layer:
     """A network with the same function, parameters and state, and twins for its image layers."""
     children = net.named_children().items()
     if type(net) not in SERIAL:
-        return net.with_children({name: with_batch_last(child) for name, child in children})
+        return net.with_children({name: _in_disguise(child) for name, child in children})
     rewritten: Run = []
     for is_plain, group in groupby(children, lambda child: _twin(child[1]) is None):
         run = list(group)
@@ -33,6 +35,27 @@ def with_batch_last(net: Layer) -> Layer:
             name = run[0][0]  # and no other child has a slash in its name
             rewritten += [(f"{name}/in", _SwapAxes()), *_twins(run), (f"{name}/out", _SwapAxes())]
     return net.with_children(dict(rewritten))
+
+
+def _in_disguise(layer: Layer) -> Layer:
+    twin = with_batch_last(layer)
+    return layer if twin == layer else _Rewritten(layer, twin)
+
+
+@dataclass(frozen=True)
+class _Rewritten(StandIn):
+    """Runs `twin`, and shows a container that looks inside it the children that it expects."""
+
+    twin: Layer
+
+    def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Any]:
+        return self.twin.forward(params, x, mode)
+
+    def backward(self, params: Params, saved: Any, dy: Tree) -> tuple[Params, Tree]:
+        return self.twin.backward(params, saved, dy)
+
+    def next_state(self, state: Tree, saved: Any) -> Tree:
+        return self.twin.next_state(state, saved)
 
 
 @dataclass(frozen=True)

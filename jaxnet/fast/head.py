@@ -7,7 +7,6 @@ The division by Σe^z is moved from the wide side of each product to the narrow 
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -17,7 +16,7 @@ from jaxnet.core.weights import as_rows, weighted_sum
 from jaxnet.fast.apart import transposed
 from jaxnet.layers.dense import rows
 from jaxnet.layers.losses import SoftmaxCrossEntropy
-from jaxnet.layers.targets import classes
+from jaxnet.layers.targets import as_labels, class_targets
 
 FEWEST_CLASSES = 2048
 """With fewer, the logits are no larger than a transformer's other activations."""
@@ -41,7 +40,9 @@ class FusedHead(SoftmaxCrossEntropy):
         _, labels, shares = as_rows(None, target, shares)
         x, table = rows(x).astype(jnp.result_type(x, params["w"])), params["w"].T
         bias = params.get("b", jnp.zeros(len(table), x.dtype))
-        wanted = classes(labels.reshape(-1), jax.ShapeDtypeStruct((len(x), len(table)), x.dtype))
+        wanted = as_labels(
+            jnp.asarray(class_targets(labels.ravel(), (len(x), len(table))), x.dtype)
+        )
         shares = shares.astype(x.dtype).repeat(len(x) // len(shares))[:, None]
         labels, shares = wanted.labels[:, 0], jnp.where(shares == 0, 0, shares * wanted.t)
 

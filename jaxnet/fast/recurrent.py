@@ -31,10 +31,10 @@ class HoistedLstm(StandIn):
         dtype = jnp.result_type(*filter(is_inexact, jax.tree.leaves((params, x))))
         params, x = widen_floats((params, x))
         # `inputs` is the embedding's whole table, or else x with the time axis first.
-        inputs, tokens = (x[0]["w"], x[1].T) if self.embedding else (time_first(x), None)
+        inputs, tokens = x[0]["w"] if self.embedding else time_first(x), None
         zs, _ = _AFFINE.forward(params, inputs, mode)
         if self.embedding:
-            zs, tokens = self.embedding.forward({"w": zs}, tokens, mode)
+            zs, tokens = self.embedding.forward({"w": zs}, x[1].T, mode)
 
         def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
             (h, c), (z, real) = carry, inputs

@@ -37,9 +37,9 @@ def with_fused_head(net: Layer, loss: Loss | None, target: Tree) -> tuple[Layer,
 def _twinned(layer: Layer, tokens: int) -> Layer:
     """`layer` with twins. An LSTM takes over an embedding with fewer rows than `tokens`."""
     children = layer.named_children()
-    if twin := facts(layer).twin:
+    if make := facts(layer).twin:
         # A twin knows the children that its layer comes with, and none that were swapped in.
-        return twin(layer) if not children or children == replace(layer).named_children() else layer
+        return make(layer) if not children or children == replace(layer).named_children() else layer
     twins = {name: _twinned(child, tokens) for name, child in children.items()}
     for first, second in pairwise(children if type(layer) in SERIAL else ()):
         table, twin = children[first], twins[second]

@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass, field
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import jax
@@ -155,7 +156,7 @@ class Attend(Layer):
         if row_keys is None:
             return 1.0
         # Always float32, so that a key gives one mask whatever the precision.
-        draws = jax.vmap(lambda key: jax.random.uniform(key, (length,), jnp.float32))
+        draws = jax.vmap(partial(jax.random.uniform, shape=(length,), dtype=jnp.float32))
         kept = draws(row_keys.ravel()).reshape(*row_keys.shape, length) >= self.dropout
         return kept.astype(dtype) / (1 - self.dropout)
 

@@ -98,11 +98,14 @@ class Mixtures(NamedTuple):
         return values + picked
 
 
-def classes(target: Any, y: Any) -> Classes | Mixtures:
-    """`class_targets` for an output with the shape and dtype of `y`."""
+def classes(target: Any, y: Array) -> Classes | Mixtures:
+    """`class_targets` in the dtype of `y`."""
     t = jnp.asarray(class_targets(target, y.shape), y.dtype)
-    if t.shape == y.shape:
-        return Mixtures(t)
+    return Mixtures(t) if t.shape == y.shape else as_labels(t)
+
+
+def as_labels(t: Array) -> Classes:
+    """Labels from `class_targets`, in a float dtype that can hold a bad one's NaN."""
     is_bad = jnp.isnan(t)
     return Classes(jnp.where(is_bad, 0, t).astype(jnp.int32), jnp.where(is_bad, t, 1))
 

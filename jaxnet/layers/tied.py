@@ -38,6 +38,10 @@ class Tied(Chain):
         params = super().init(key, x)
         for tie in self.ties:
             copy, source = self._at(params, tie.copy), self._at(params, tie.source)
+            if tie.transpose and any(leaf.ndim < 2 for leaf in jax.tree.leaves(source)):
+                raise LayerError(
+                    self, f"{tie.source} holds a vector, expected matrices to transpose"
+                )
             if problem := mismatch(tie.copy, copy, tie.turned(source)):
                 turned = "the transpose of " * tie.transpose
                 raise LayerError(self, f"{problem} like {turned}{tie.source}, which it is tied to")
@@ -85,6 +89,9 @@ def tie(net: Layer, copy: str, *, to: str, transpose: bool = False) -> Tied:
         raise ValueError(f"tie: got {copy!r} and {to!r}, expected two separate parameters")
     new = Tie(copy, to, bool(transpose))
     if type(net) is Tied:
+        for old in net.ties:
+            if any(f"{path}/".startswith(f"{old.copy}/") for path in (copy, to)):
+                raise ValueError(f"tie: {old.copy!r} is not stored, so name {old.source!r} for it")
         return Tied(net.children, (*net.ties, new))
     return Tied(links("tie", net), (new,))
 

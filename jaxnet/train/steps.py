@@ -10,8 +10,9 @@ import optax
 from jax import Array, lax
 
 from jaxnet.core.batches import scan_batches, slice_rows
+from jaxnet.core.frozen import freeze, thaw
 from jaxnet.core.layer import Mode, Params, child_key
-from jaxnet.core.trees import Tree, all_finite, cast_like, freeze, mismatch, thaw, widen
+from jaxnet.core.trees import Tree, all_finite, cast_like, mismatch, widen
 from jaxnet.core.validate import count_examples
 from jaxnet.objective import Batch
 from jaxnet.train import optimizers

@@ -219,3 +219,14 @@ def test_a_check_sees_a_helper_that_has_changed_since_the_last_one():
     assert jn.check_layer(Scaled(), {}, X, raises=False).verdict == "wrong"
     factor["now"] = 1
     assert jn.check_layer(Scaled(), {}, X)
+
+
+def test_rtol_is_the_error_that_a_user_accepts():
+    class Rough(jn.Tanh):
+        def backward(self, params, saved, dy):
+            return super().backward(params, saved, 1.001 * dy)
+
+    objective = jn.Objective(Rough(), jn.MeanSquaredError())
+    assert jn.check_layer(Rough(), {}, X, raises=False).verdict == "wrong"
+    assert jn.check_layer(Rough(), {}, X, rtol=0.01)
+    assert jn.check_objective(objective, {}, (X, X), rtol=0.01)

@@ -44,16 +44,19 @@ def assert_agrees(net, batch):
         chex.assert_trees_all_close(*jax.jit(three_ways)(params, batch), rtol=1e-10, atol=1e-11)
 
 
-@pytest.mark.parametrize("padded", [pytest.param(False, marks=ci), True])
+@pytest.mark.parametrize("padded", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize(
     "layers",
     [
-        [jn.Attention(4, causal=True, kv_heads=2, dropout=0.3), jn.Gelu()],
+        [jn.Attention(4, causal=True, kv_heads=2), jn.Gelu()],
         [jn.Lstm(3, reverse=True)],
-        pytest.param([jn.Attention(2, rotary=True)], marks=ci),
+        pytest.param([jn.Attention(2, rotary=True, dropout=0.3)], marks=ci),
         pytest.param([jn.Tanh(), jn.Lstm(3)], marks=ci),
+        pytest.param(
+            [jn.Attention(4, causal=True, kv_heads=1, dropout=0.3)], marks=pytest.mark.slow
+        ),
     ],
-    ids=["causal", "embedded-lstm", "full", "lstm"],
+    ids=["causal", "embedded-lstm", "full", "lstm", "causal-dropout"],
 )
 def test_twins_give_the_plain_gradient(small, layers, padded):
     net = jn.chain(jn.Embedding(7, 8), *layers, jn.Dense(7))

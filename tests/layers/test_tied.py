@@ -50,6 +50,7 @@ def test_a_fault_is_blamed_on_the_child():
         (lambda: jn.tie(CODER, "decoder/b", to="encoder/w").init(KEY, X), "no parameter 'deco"),
         (lambda: jn.tie(CODER, "decoder/w", to="decoder"), "two separate parameters"),
         (lambda: jn.tie(CODER, jn.Dense(3), to="encoder"), "expected a path"),
+        (lambda: jn.tie(TIED, "other/w", to="decoder/w"), "so name 'encoder/w'"),
         (lambda: TIED({"encoder": {"w": W}, "decoder": {"w": W.T}}, X), "in encoder/w alone"),
     ],
 )

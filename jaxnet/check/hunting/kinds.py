@@ -13,8 +13,7 @@ from jaxnet.check.access.compiled import Subject
 from jaxnet.check.access.pullbacks import Task, of_pair, of_transform, reverse_mode
 from jaxnet.check.functions import check_rule, check_vjp, name_of, parameter_names
 from jaxnet.check.hunting.target import Settings, Target
-from jaxnet.check.networks import _training_mode as training_mode
-from jaxnet.check.networks import check_layer, check_objective
+from jaxnet.check.networks import check_layer, check_objective, training_mode
 from jaxnet.check.reports.report import Report
 from jaxnet.core.autodiff import custom_vjp
 from jaxnet.core.layer import Layer
