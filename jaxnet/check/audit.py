@@ -13,9 +13,10 @@ from jaxnet.check.access.pullbacks import forward_mode, reverse_mode
 from jaxnet.check.engine import check
 from jaxnet.check.programs import calls, jaxprs, names
 from jaxnet.check.programs.jaxprs import Equation, Jaxpr
-from jaxnet.check.programs.tape import Place, Step, Tape, Value, trace
+from jaxnet.check.programs.tape import Place, Step, Tape, Value, argument_names, trace
 from jaxnet.check.reports.report import Report, Row, conclude, excuse, inexact_names
-from jaxnet.core.trees import Tree, all_finite
+from jaxnet.core.trees import Tree, all_finite, is_inexact
+from jaxnet.core.validate import require_number
 
 CALLS = 16
 """A rule in a loop is checked on at most this many evenly spaced calls, and the extreme ones."""
@@ -47,6 +48,8 @@ def audit(
         GradientError: The verdict is wrong or inconclusive.
     """
     __tracebackhide__ = True
+    if rtol is not None:
+        require_number("rtol", rtol, least=0)
     with settings(wide=False):
         jaxpr, arrays = trace(f, args)
         rules = [names.rule_name(rule) for rule in jaxprs.rules_in(jaxpr.eqns)]
@@ -60,7 +63,12 @@ def audit(
     if jaxprs.differentiates(jaxpr):
         rows.append(Row("inconclusive", "audit", hint=_USED_UP))
     nothing = Row("inconclusive", "audit", hint=_NO_GRADIENT if rules else _NO_RULES)
-    return conclude(_merged(rows) or [nothing], raises)
+    held = [
+        Row("inexact", "audit", leaf=name, hint=_HELD)
+        for name, leaf in zip(argument_names(f, args), jax.tree.leaves(args), strict=True)
+        if is_inexact(leaf) and name not in dict(arrays)
+    ]
+    return conclude((_merged(rows) or [nothing]) + held, raises)
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,7 @@ class _Auditor:
         uses: dict[Any, list[Step]] = {}
         rows = []
         for step in tape.steps:
-            if not any(map(np.size, jax.tree.leaves(step.gradients))):
+            if not (step.gradients and any(v.is_live and v.array.size for v in step.operands)):
                 continue
             if jaxprs.is_rule(step.equation):
                 uses.setdefault((step.equation, calls.wiring(step)), []).append(step)
@@ -96,6 +104,14 @@ class _Auditor:
             elif _fails(found) and (culprits := self._inside(step)):
                 hint = _HOLDS_CULPRIT.format(culprits[0].rule)
                 return [*culprits, Row("inconclusive", name, hint=hint)]
+            elif (
+                (body := jaxprs.body(step.equation))
+                and _fails(found)
+                and jaxprs.differentiates(body)
+            ):
+                found = [
+                    replace(r, hint=f"{r.hint}. {_MAY_USE_UP}") if _fails([r]) else r for r in found
+                ]
             rows += found
             if any(row.verdict == "wrong" for row in found):
                 break
@@ -122,11 +138,13 @@ class _Auditor:
     ) -> list[Row]:
         """Rows by the first mode that the rule allows, since JAX cannot transpose every one."""
         usable = all_finite(received) and any(map(np.any, received))
-        options: dict[str, Any] = {"rtol": self.rtol, "received": received if usable else None}
+        first = received if usable else None
         errors = []
         for subject in subjects:
             try:
-                return check(name, subject, floats, fixed, self.seed, **options)
+                return check(
+                    name, subject, floats, fixed, self.seed, rtol=self.rtol, received=first
+                )
             except Exception as error:  # One rule that cannot run must not hide the others.
                 errors.append(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
         return [Row("inconclusive", name, hint=f"the rule could not be run ({errors[0]})")]
@@ -225,7 +243,9 @@ def _aliases(name: str) -> tuple[str, str]:
 
 
 _IN_CONTEXT = "checked for those changes of its operands that this program can make"
+_HELD = "the function needs the value of this Python float, so its gradient was not checked"
 _HOLDS_CULPRIT = "it does not pass, but it calls {}, which is wrong. Mend that first"
+_MAY_USE_UP = "Its function takes a derivative itself, so a rule used up there may be the cause"
 _USED_UP = (
     "the function takes a derivative itself, and the rules that this uses up cannot be seen. "
     "Audit the function that it differentiates"

@@ -211,7 +211,19 @@ def test_rules_that_a_decorator_names_alike_stay_apart():
     assert all("test_audit.py" in row.rule for row in rows)
 
 
-def test_a_python_float_beside_arrays_is_a_setting():
+def test_a_python_float_is_differentiated_unless_the_function_needs_its_value():
+    @jax.custom_vjp
+    def scaled(x, gain):
+        return x * gain
+
+    scaled.defvjp(lambda x, gain: (x * gain, gain), lambda gain, g: (g * gain, g.sum()))
+
+    def program(params):
+        return scaled(params["x"], params["gain"]) if params["rate"] > 0 else 0
+
+    rows = jn.audit(program, {"x": X, "gain": 0.7, "rate": 0.5}, raises=False).rows
+    expected = {"x": "ok", "gain": "wrong", "params['rate']": "inexact"}
+    assert {row.leaf: row.verdict for row in rows} == expected
     assert jn.audit(lambda x, rate: good(x) if rate > 0 else x, X, 0.5)
 
 
@@ -433,3 +445,30 @@ def test_empty_and_donated_operands():
     count = jnp.ones(4, int)
     assert jn.audit(lambda x, n: good(x[:0]).sum() + good(x * counted(n)).sum(), X, count)
     assert not count.is_deleted()
+
+
+def test_a_rule_that_drops_its_whole_gradient():
+    def backward(x):
+        return jnp.sin(x)
+
+    def forward(x):
+        return jnp.sin(x)
+
+    def symbolic(x):
+        return jnp.sin(x)
+
+    rules = jax.custom_vjp(backward), jax.custom_jvp(forward), eqx.filter_custom_jvp(symbolic)
+    rules[0].defvjp(lambda x: (jnp.sin(x), None), lambda _, g: (None,))
+    rules[1].defjvps(lambda t, y, x: jnp.zeros_like(y))
+    rules[2].def_jvp(lambda primals, _: (jnp.sin(*primals), None))
+    report = blamed(lambda x: good(x) + sum(rule(x) for rule in rules), X)
+    assert report == {"backward", "forward", "symbolic"}
+
+
+def test_rtol():
+    slightly = own_primitive(0.003)
+    assert blamed(slightly, X) == {"cube"}
+    assert jn.audit(slightly, X, rtol=0.01)
+    assert not jn.audit(slightly, X, rtol=1e-4, raises=False)
+    with pytest.raises(ValueError, match="rtol is -1"):
+        jn.audit(slightly, X, rtol=-1)

@@ -25,7 +25,8 @@ _CALLS = {
 _HIJAX_CALLS = ("RematTraced", "Scan3")
 """The same under `jax_remat3` and `jax_scan3`. Any other hijax object brings rules of its own."""
 
-_FOREIGN = ("pure_callback", "io_callback", "buffer_callback", "ffi_call", "pallas_call")
+RAW_BUFFERS = ("pure_callback", "io_callback", "buffer_callback", "ffi_call")
+"""Primitives that hand their operands to code which may read them as one dtype only."""
 
 
 def body(equation: Equation) -> Jaxpr | None:
@@ -70,7 +71,7 @@ def rules_in(eqns: Sequence[Equation], nested: bool = True) -> list[Equation]:
 
 def calls_foreign_code(jaxpr: Jaxpr) -> bool:
     """Whether there is a callback, an FFI call or a kernel, which may accept only one dtype."""
-    return any(equation.primitive.name in _FOREIGN for equation in equations(jaxpr))
+    return any(e.primitive.name in (*RAW_BUFFERS, "pallas_call") for e in equations(jaxpr))
 
 
 def differentiates(jaxpr: Jaxpr) -> bool:

@@ -20,6 +20,7 @@ _WRAPPERS = (os.path.join("_src", "custom_derivatives.py"), os.path.join("equino
 _PLUMBING = tuple(
     os.path.dirname(path) + os.sep for path in (jax.__file__, os.path.dirname(__file__))
 )
+_JAXS_MATHS = re.compile(r"jax.(_src.(lax|nn|numpy|scipy)|experimental)\b")
 _LIBRARIES = tuple(sysconfig.get_path(kind) for kind in ("purelib", "platlib", "stdlib"))
 
 
@@ -43,7 +44,7 @@ def user_frame(calls: Sequence[Equation]) -> Frame | None:
     stack = [entry for equation in reversed(calls) for entry in _stack(equation)]
     written = [entry for entry in stack if not _is_plumbing(entry[0])]
     own = [entry for entry in written if not entry[0].co_filename.startswith(_LIBRARIES)]
-    inside_jax = [entry for entry in stack[::-1] if entry[0].co_filename.startswith(_PLUMBING[0])]
+    inside_jax = [entry for entry in stack[::-1] if _JAXS_MATHS.search(entry[0].co_filename)]
     for code, offset in own + written + inside_jax:
         line, _, column, _ = next(islice(code.co_positions(), offset // 2, None))
         return Frame(code, line or code.co_firstlineno, column or 0)

@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxnet.check.programs.jaxprs import Equation, Jaxpr, body, is_rule, programs_in
+from jaxnet.check.programs.jaxprs import RAW_BUFFERS, Equation, Jaxpr, body, is_rule, programs_in
 from jaxnet.check.programs.loops import is_open_ended, run_bounded
 from jaxnet.core.trees import is_array, is_inexact
 
-_RAW_BUFFERS = ("pure_callback", "io_callback", "buffer_callback", "ffi_call")
 _PLAIN_CALLS = ("jit", "remat2", "closed_call")
 _BIT_PATTERNS = ("bitcast_convert_type", "nextafter")
 
@@ -88,7 +87,7 @@ def _equation(equation: Equation, part: Callable[[Any], Any], optional: bool) ->
         params = {"call_jaxpr": part(inner)}
         effects = part(equation.effects)
         return equation.replace(operands, results, core.primitives.closed_call_p, params, effects)
-    if name in _RAW_BUFFERS or (
+    if name in RAW_BUFFERS or (
         not programs_in(equation) and (is_rule(equation) or is_sampler(equation))
     ):
         if results and not optional:

@@ -1,6 +1,7 @@
 """A program run one operation at a time, forwards and then backwards, with every value kept."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -88,17 +89,36 @@ def typed(array: Any, like: Any) -> Any:
 
 
 def trace(f: Callable[..., Tree], args: tuple[Tree, ...]) -> tuple[Jaxpr, list[tuple[str, Any]]]:
-    """The jaxpr of `f(*args)`, and the name and value of each array that it takes."""
-    # Beside arrays, a Python float is a setting, on which `f` may branch.
-    floats_too = not any(is_array(leaf) and is_inexact(leaf) for leaf in jax.tree.leaves(args))
-    taken, rest = partition(args, lambda leaf: is_array(leaf) or (floats_too and is_inexact(leaf)))
+    """The jaxpr of `f(*args)`, and the name and value of each array that it takes.
 
-    def flat(*arrays: Any) -> list[Any]:
-        return jax.tree.leaves(partition(f(*combine(refill(taken, arrays), rest)), is_array)[0])
+    A Python float counts as an array, unless `f` needs its value, as to branch on it.
+    """
+    leaves, labels = jax.tree.leaves(args), argument_names(f, args)
+    floats = [i for i, leaf in enumerate(leaves) if is_inexact(leaf) and not is_array(leaf)]
 
-    arrays = [jnp.asarray(leaf) for leaf in jax.tree.leaves(taken)]
-    labels = jax.api_util.debug_info("jaxnet", f, taken, {}).arg_names
-    return jax.make_jaxpr(flat)(*arrays), list(zip(labels, arrays, strict=True))
+    def traced(floats: list[int]) -> tuple[Jaxpr, list[tuple[str, Any]]]:
+        taken = {i: jnp.asarray(a) for i, a in enumerate(leaves) if is_array(a) or i in floats}
+
+        def flat(arrays: dict[int, Any]) -> list[Any]:
+            whole = refill(args, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
+            return jax.tree.leaves(partition(f(*whole), is_array)[0])
+
+        return jax.make_jaxpr(flat)(taken), [(labels[i], array) for i, array in taken.items()]
+
+    # A fault that has nothing to do with these floats raises again from the last trace.
+    with suppress(Exception):
+        return traced(floats)
+    allowed: list[int] = []
+    for i in floats:
+        with suppress(Exception):
+            traced([*allowed, i])
+            allowed.append(i)
+    return traced(allowed)
+
+
+def argument_names(f: Callable[..., Tree], args: tuple[Tree, ...]) -> Sequence[str]:
+    """A name for each leaf of the arguments, such as `params['w']`."""
+    return jax.api_util.debug_info("jaxnet", f, args, {}).arg_names or ()
 
 
 class Tape:
@@ -133,7 +153,9 @@ class Tape:
         inner, place = getattr(jaxpr, "jaxpr", jaxpr), place or Place()
         known = dict(zip(inner.invars, operands, strict=True))
         for operand, name in zip(operands, inner.debug_info.arg_names or (), strict=False):
-            if isinstance(operand, Value) and "args[" not in name:
+            if isinstance(operand, Value) and not name.startswith(
+                ("args[", "flat_args[", "arrays[")
+            ):
                 operand.name = operand.name or name
         for var, const in zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=True):
             known[var] = _Ref(Value(const[...])) if is_ref(var.aval) else _constant(const, place)
@@ -176,13 +198,14 @@ class Tape:
             values = list(map(Value, operation.run(*arrays)))
         elif pushed := self._pushed(operation, arrays, tangents):
             values = list(map(Value, *pushed))
+            if jaxprs.is_rule(place.calls[-1]) and not any(value.is_live for value in values):
+                # A rule that drops every tangent must not take itself off the gradient's path.
+                values = list(map(Value, pushed[0], _zeros(pushed[0])))
         else:  # JAX takes every float from a custom_vjp to be live. Its function shows what moves.
             if not (pushed := self._pushed(plain(operation), arrays, tangents)):
                 results = operation.run(*arrays)
                 pushed = results, list(map(self.noise, results))
-            results, moved = pushed
-            zeros = jax.tree.map(jnp.zeros_like, partition(list(results))[0])
-            values = list(map(Value, results, combine(moved, zeros)))
+            values = list(map(Value, pushed[0], combine(pushed[1], _zeros(pushed[0]))))
         self.steps.append(Step(operation, operands, values, place))
         return values
 
@@ -295,6 +318,10 @@ def _constant(array: Any, place: Place) -> Value:
     params = place.shard_map.params
     sizes = [params["mesh"].shape[axis] for axis in params["newly_manual_axes"]]
     return Value(jnp.stack([array] * (1 if params["check_vma"] else int(np.prod(sizes))), -1))
+
+
+def _zeros(arrays: Sequence[Any]) -> list[Any]:
+    return [jnp.zeros_like(array) if is_inexact(array) else None for array in arrays]
 
 
 def _added(sums: dict[Value, Any], values: Sequence[Value], gradients: Sequence[Any]) -> Any:
