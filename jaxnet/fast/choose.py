@@ -54,10 +54,11 @@ def fastest(
     if chunks == 1 and twin == net:
         return plain()
 
-    jax.eval_shape(plain)  # the plain rules have the error messages
+    plain_once = jax.jit(plain)  # traced here for its error messages, and reused below
+    plain_once.eval_shape()
     fast = partial(compute, twin, twin_loss)
     fast = partial(fast, *batch) if chunks == 1 else partial(in_chunks, fast, batch, chunks)
-    return lax.platform_dependent(cpu=fast, default=plain)
+    return lax.platform_dependent(cpu=fast, default=plain_once)
 
 
 def fastest_output(net: Layer, params: Params, x: Tree, mode: Mode) -> Tree:

@@ -1,7 +1,6 @@
 """Self-attention, as a chain of a projection, the attending itself and another projection."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -59,13 +58,12 @@ class Attention(SequenceLayer, Chain):
             raise LayerError(self, f"kv_heads is {groups}, expected a divisor of {heads} heads")
         if self.dropout >= 1:
             raise LayerError(self, f"dropout is {self.dropout!r}, expected less than 1")
-        widening = Fraction(int(heads + 2 * groups), int(heads))
         rotary = [("rotary", Rotary(heads, groups, float(self.rotary_base)))] if self.rotary else []
         children = (
-            ("qkv", Projection(widening, bias=self.bias, w_init=self.w_init)),
+            ("qkv", Projection(heads + 2 * groups, heads, bias=self.bias, w_init=self.w_init)),
             *rotary,
             ("attend", Attend(heads, groups, self.causal, float(self.dropout))),
-            ("out", Projection(Fraction(1), bias=self.bias, w_init=self.out_init)),
+            ("out", Projection(heads, heads, bias=self.bias, w_init=self.out_init)),
         )
         object.__setattr__(self, "children", children)
 
@@ -202,10 +200,11 @@ class Rotary(Layer):
 
 @dataclass(frozen=True)
 class Projection(Dense):
-    """A dense layer with `ratio` times as many features as its input has."""
+    """A dense layer that gives `heads_out` heads, of the size of its input's `heads_in` heads."""
 
     features: int = field(default=1, init=False, repr=False)
-    ratio: Fraction
+    heads_out: int
+    heads_in: int
 
     def width(self, x: Array) -> int:
-        return int(self.ratio * x.shape[-1])
+        return self.heads_out * (x.shape[-1] // self.heads_in)
