@@ -111,11 +111,17 @@ def _obstacle(point: Point) -> str:
 
 
 def _rehearse(point: Point) -> None:
-    """Run the rule on an ordinary cotangent. What it raises then is the user's to see."""
-    try:
-        point.gradient(point.compiled.rule)
-    except RuleError as error:
-        raise (error.__cause__ or error) from None
+    """Run the rule. If it raises whatever the cotangent, that is the user's to see as it is."""
+    causes = []
+    for cotangent in (point.cotangent, 0 * point.cotangent):
+        try:
+            point.gradient(point.compiled.rule, None, cotangent)
+            return
+        except RuleError as error:
+            causes.append(error.__cause__ or error)
+    if isinstance(causes[0], jax.errors.TracerArrayConversionError):
+        causes[0].add_note("For a function and a rule that are written in NumPy, use check_rule.")
+    raise causes[0]
 
 
 def _with_birthplace(row: Row, point: Point) -> Row:
@@ -178,6 +184,6 @@ def _ask(
     for variant in variants:
         run = AsRun(formula, variant)
         for leaf in list(sound):
-            yield leaf, (answer := Answer.of_run(cotangent.name, run, leaf))
+            yield leaf, (answer := Answer.of_run(cotangent.name, run, leaf, thorough))
             if answer.verdict == "wrong":
                 sound.remove(leaf)

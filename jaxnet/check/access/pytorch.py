@@ -26,6 +26,8 @@ def to_arrays(tree: Tree) -> Tree:
     """The tree with each float tensor as an array of the same dtype."""
 
     def array(tensor: Any) -> Any:
+        if tensor.is_complex() and tensor.element_size() < 8:
+            raise TypeError(f"a tensor has dtype {tensor.dtype}, expected one that NumPy can hold")
         tensor = tensor.detach().to_dense()
         if _is_half(tensor.dtype):
             return tensor.float().numpy(force=True).astype(jnp.dtype(str(tensor.dtype)[6:]))
@@ -46,6 +48,8 @@ def to_tensor(array: Any, like: Any) -> Any:
     torch, array = sys.modules["torch"], np.asarray(array)
     dtype = getattr(torch, array.dtype.name)
     values = torch.from_numpy(np.array(array, np.float32 if _is_half(dtype) else None))
+    if like.layout != torch.strided:
+        raise TypeError(f"a tensor has the layout {like.layout}, expected a dense one")
     if array.shape != tuple(like.shape):
         return values.to(like.device, dtype)
     return torch.empty_like(like, dtype=dtype).copy_(values)
@@ -87,7 +91,8 @@ class Autograd:
             # A function may change its arguments in place, which a leaf of the graph forbids.
             copies = jax.tree.map(lambda tensor: tensor.requires_grad_().clone(), inputs)
             outputs = _plain(f(*combine(combine(copies, constants), self._others)))
-        return inputs, partition(outputs, lambda y: is_tensor(y) and y.requires_grad)[0]
+            outputs = partition(outputs, lambda y: is_tensor(y) and y.requires_grad)[0]
+            return inputs, jax.tree.map(lambda y: y.to_dense(), outputs)
 
 
 def gradient_of(f: Callable[..., Tree], weight: Callable[[int, Any], Any]) -> Callable[..., Tree]:

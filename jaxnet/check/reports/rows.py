@@ -58,12 +58,14 @@ class Answer:
         )
 
     @staticmethod
-    def of_run(name: str, run: AsRun, leaf: Leaf) -> "Answer":
+    def of_run(name: str, run: AsRun, leaf: Leaf, main: bool) -> "Answer":
         """The answer to the second question."""
         formula, compared = run.formula, run.compare(leaf)
         name += f", {run.variant.name}" if run.variant else ""
         if (verdict := compared.verdict) == "ok":
-            return Answer("ok", name, compared.error, compared.excuses)
+            # What one saturated output alone has lost says nothing of the leaf as a whole.
+            is_lost = not main and "saturation" in compared.excuses
+            return Answer("ok", name, 0 if is_lost else compared.error, compared.excuses)
         found = formula.examine(compared.entry)
         room = found.numeric.radius + compared.room[compared.entry - leaf.span.start]
         found = replace(

@@ -40,13 +40,19 @@ class Measurement:
         return float(self.best.bound + self.best.kink)
 
     @property
+    def first_moves(self) -> list[float]:
+        """To each side, the smallest step that changes an output, if one does."""
+        moved = ~self.samples.still & np.isfinite(self.samples.quotients)
+        sides = zip((1, -1), moved, strict=True)
+        return [sign * self.samples.steps[side.argmax()] for sign, side in sides if side.any()]
+
+    @property
     def is_terraced(self) -> bool:
-        """Whether the output stands still and then leaps, by far more than rounding would."""
-        samples = self.samples
-        leaps = np.abs(samples.quotients * samples.steps)[~samples.still]
-        leaps = leaps[np.isfinite(leaps)]
-        flat = samples.still[:, 0].all() and len(leaps)
-        return bool(flat and leaps.min() > ladder.FEATURE * samples.size)
+        """Whether the first thing that an output does is to leap, by far more than rounding."""
+        sizes = np.maximum(np.abs(self.line.point.y), 1)
+        changes = (np.abs(self.line.change(t)[0]) / sizes for t in self.first_moves)
+        leaps = [share[share > 0].min() for share in changes]
+        return bool(leaps and min(leaps) > ladder.FEATURE)
 
     def excludes(self, slope: float, tolerance: float) -> bool:
         """Whether `slope ± tolerance` lies outside what was measured."""

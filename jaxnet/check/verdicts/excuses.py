@@ -188,6 +188,7 @@ def stairs(dispute: Dispute) -> Witnesses | None:
     if jaxpr and any(map(_rounds, jaxprs.equations(jaxpr))):
         return dispute.silence(True)
     tread = measured.samples.steps[finer[-1] + ladder.SHORT - 2]  # the widest step of those runs
+    tread = max([tread, *map(abs, measured.first_moves)])  # the point may lie near one edge
     return _without_autodiff(dispute.silence(tread > FINEST_STAIRS * measured.line.unit))
 
 

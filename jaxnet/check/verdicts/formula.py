@@ -190,6 +190,8 @@ class Formula:
         seen = strict + float(measured.best.bound) + (0 if kinked else miss)
         if kinked and measured.best.kink and verdict == "ok" and not excuses:
             excuses = ("kink",)
+        if not self.claimed[entries].any() and measured.is_terraced:  # leaps passed for noise
+            seen, excuses = strict, excuses or ("stairs",)
         if single and (agreed or self._beside_kink(int(entries[0]), measured)):
             seen = min(seen, max(self.rounding[entries[0]], np.nan_to_num(self.gaps[entries[0]])))
         room = (witnesses.differences or numeric.stretched_to(claimed)).radius + tolerance
@@ -202,14 +204,14 @@ class Formula:
         ), measured
 
     def _beside_kink(self, entry: int, measured: Measurement) -> bool:
-        """Whether a kink or a leap is so close that it passed for noise and widened the bound."""
+        """Whether a kink is so close that it passed for noise and widened the bound."""
         bound, claimed = measured.best.bound, self.claimed[entry]
         if np.isfinite(self.autodiff[entry]) or bound <= FINE * abs(claimed):
             return False
         reach = self.gradients.as_run.compiled.eps**0.5 * float(self.wide.sizes[entry])
         sides = [self.gradients.nearby(measured.line.position(t))[entry] for t in (reach, -reach)]
         steady, changed = sorted(np.abs(sides - claimed))
-        return bool(steady <= FINE * abs(claimed) and (changed > bound or measured.is_terraced))
+        return bool(steady <= FINE * abs(claimed) and changed > bound)
 
     def _not_finite(self, leaf: Leaf, entry: int) -> Finding:
         measured = measure(Line(self.wide, axis(entry), np.zeros_like(self.claimed)), 0, 0)
@@ -303,14 +305,15 @@ class Formula:
         gaps = np.nan_to_num(np.abs(gradients.hand - self.autodiff)[span], posinf=0)
         entry = span.start + int((gaps if gaps.any() else np.abs(self.claimed[span])).argmax())
         resolution, level = float(seen.max()), gradients.level[span.start]
-        # A zero gradient has no scale of its own, so what went unseen must barely move the output.
-        coarsest = (
-            FINE / max(level * gradients.as_run.typical(leaf), 1)
-            if gradients.vanishing[entry]
-            else COARSEST
-        )
-        saturated = (seen <= self.tolerance[span]).all() and not self.disputed[span].any()
-        if thorough and resolution > max(coarsest, gradients.rtol) * level and not saturated:
+        # A gradient of about zero has no scale, so what went unseen must barely move the output.
+        as_run, unseen = gradients.as_run, resolution * gradients.as_run.typical(leaf)
+        if gradients.vanishing[entry]:
+            is_fine = unseen <= max(FINE, gradients.rtol * level * as_run.typical(leaf))
+        else:
+            is_fine = resolution <= max(COARSEST, gradients.rtol) * level
+        is_faint = self.wide is not as_run and unseen <= min(FINE, length(as_run.rounding))
+        is_seconded = not self.disputed[span].any()
+        if thorough and not (is_fine or is_faint or is_seconded):
             finding = self.examine(span.start + int(seen.argmax()))
             return replace(finding, verdict="inconclusive", reason=_TOO_NOISY)
         return replace(self.examine(entry), resolution=resolution)
