@@ -15,7 +15,7 @@ from jaxnet.check.finite import births_in_gradient, births_in_results
 from jaxnet.check.reports import tolerances
 from jaxnet.check.reports.hints import hint
 from jaxnet.check.reports.report import Row
-from jaxnet.check.reports.rows import Answer, row_of
+from jaxnet.check.reports.rows import Answer, of_formula, of_run, row_of
 from jaxnet.check.verdicts import cotangents, solvers
 from jaxnet.check.verdicts.as_run import AsRun
 from jaxnet.check.verdicts.cotangents import Cotangent
@@ -51,7 +51,7 @@ def check(
     if rtol is not None:
         require_number("rtol", rtol, least=0)
     if not any(np.size(leaf) for leaf in jax.tree.leaves(args)):
-        return [Row("inconclusive", name, hint="there is nothing to check: no input is a float")]
+        return [Row("inconclusive", name, hint=_NO_FLOATS)]
     with np.errstate(all="ignore"):
         as_run = point_as_run(subject, args, fixed)
         if obstacle := _obstacle(as_run):
@@ -72,7 +72,7 @@ def check(
         if received is not None and usual.any() and np.isfinite(usual).all():
             real = cotangents.sendable("as received", as_run, usual)
             # A solver may rely on what its program sends, as for a singular system.
-            solves = solvers.iterates(as_run.compiled.rule)
+            solves = solvers.solves_adjoint(as_run.compiled)
             main, tried = (real, [real]) if solves else (main, [real, *tried])
 
         hints = partial(hint, batch_size=batch_size) if explain else lambda _: ""
@@ -152,9 +152,9 @@ def _answers(
             for leaf, answer in _ask(start, leaves, cotangent, cotangent is main):
                 answers[leaf].append(answer)
         except RuleError as error:
-            refusal = f"the rule raised on a cotangent like ({cotangent.name}): {error}"
+            refusal = f"the rule raised when it was tried with the cotangent “{cotangent.name}”, or a variant of it: {error}"
             for leaf in leaves:
-                answers[leaf].append(Answer("inconclusive", cotangent.name, refusal=refusal))
+                answers[leaf].append(Answer(Row("inconclusive", "", hint=refusal)))
         leaves = [leaf for leaf in leaves if not any(answer.is_final for answer in answers[leaf])]
     return answers
 
@@ -172,18 +172,23 @@ def _ask(
             formula.judge(leaf, thorough) if thorough or not formula.is_plainly_right else None
         )
         if finding and (thorough or finding.verdict != "inconclusive"):
-            yield leaf, Answer.of_formula(cotangent.name, formula, leaf, finding, thorough)
+            yield leaf, of_formula(cotangent.name, formula, leaf, finding, thorough)
         sound += [leaf] * (not finding or finding.verdict == "ok")
 
     gradients = formula.gradients
     variants: list[cotangents.Variant | None] = [None]
     if thorough:
         # A solver's tolerance may be absolute, and out of reach at another scale.
-        scaled = not solvers.iterates(gradients.as_run.compiled.rule)
+        scaled = not solvers.solves_adjoint(gradients.as_run.compiled)
         variants += cotangents.variants(gradients.as_run, gradients.scale, gradients.rng, scaled)
     for variant in variants:
         run = AsRun(formula, variant)
         for leaf in list(sound):
-            yield leaf, (answer := Answer.of_run(cotangent.name, run, leaf, thorough))
-            if answer.verdict == "wrong":
+            yield leaf, (answer := of_run(cotangent.name, run, leaf, thorough))
+            if answer.row.verdict == "wrong":
                 sound.remove(leaf)
+
+
+_NO_FLOATS = (
+    "there is nothing to check: no input is a float array, or a tensor that requires a gradient"
+)

@@ -39,6 +39,7 @@ class Subject:
         reference: A trusted twin of `function`, to differentiate in its place.
         primal: The output as it comes out while `function` is differentiated.
         reference_pullback: The gradient of a reference that JAX cannot differentiate.
+        handovers: The rule again, by name, for other ways in which it may be handed a cotangent.
     """
 
     function: Function
@@ -46,6 +47,7 @@ class Subject:
     reference: Function | None = None
     primal: Function | None = None
     reference_pullback: Pullback | None = None
+    handovers: dict[str, Pullback] = field(default_factory=dict)
     _compiled: dict[Any, "Compiled"] = field(default_factory=dict, init=False)
 
     def compiled(self, args: Tree, fixed: Tree) -> "Compiled":
@@ -163,6 +165,11 @@ class Compiled:
     def rule(self) -> Program | None:
         """The rule. As the user runs it, it is always there, and its errors are the user's."""
         return self._gradient_program(self.subject.pullback)
+
+    @cached_property
+    def handovers(self) -> dict[str, Program]:
+        """The subject's, as programs."""
+        return {name: self._gradient_program(way) for name, way in self.subject.handovers.items()}
 
     @cached_property
     def primal(self) -> Program | None:

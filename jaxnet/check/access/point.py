@@ -27,6 +27,10 @@ SAMPLE = 4096
 """A median is taken over about this many entries."""
 
 
+PROBE_STEP = 3e-7
+"""A few roundings of float32, over which anything smooth is a straight line in float64."""
+
+
 class RuleError(Exception):
     """The user's rule raised an exception, which is this one's cause."""
 
@@ -185,9 +189,21 @@ def _is_same_function(as_run: Point, wide: Point, retraced: bool) -> bool:
 
 
 def _rounds_inside(as_run: Point, wide: Point) -> bool:
-    """Whether untraced code returns wide numbers that it has computed in the narrow dtype."""
-    if wide.compiled.function.jaxpr is not None or not np.array_equal(wide.y, as_run.y):
+    """Whether untraced code returns wide numbers that it has computed in a narrower dtype.
+
+    Its output then stands still over a very small step, or else moves by fits and starts.
+    """
+    compiled, rng = wide.compiled, np.random.default_rng(0)
+    if compiled.function.jaxpr is not None:
         return False
-    hair = as_run.compiled.eps / 16  # vanishes when it is rounded to the narrow dtype
-    moved = wide.output(wide.compiled.inputs.rounded(wide.x + hair * wide.sizes))
-    return np.array_equal(moved, wide.y)
+
+    def is_rough() -> bool:
+        offset = max(PROBE_STEP, compiled.eps**0.6) * wide.nudge(rng)
+        values = np.array(
+            [wide.output(compiled.inputs.rounded(wide.x + k * offset)) for k in range(1, 5)], float
+        )
+        noise = np.divide(largest_finite(np.diff(values, 3, axis=0)[0]), largest_finite(wide.y))
+        is_still = (values == values[0]).all() and np.array_equal(wide.y, as_run.y)
+        return bool(is_still or noise > max(compiled.eps**0.55, SINGLE / 100))
+
+    return is_rough() and is_rough()  # one step alone may cross a kink

@@ -92,10 +92,7 @@ def of_transform(
     if pytorch.has_tensors(args):
         graph, tasks = pytorch.Autograd(args), []
         for _ in range(order):
-            twin = (graph.function(reference), None, graph.pullback(reference)) if reference else ()
-            tasks.append(
-                (Subject(graph.function(f), graph.pullback(f), *twin), graph.floats, graph.fixed)
-            )
+            tasks.append((graph.subject(f, reference), graph.floats, graph.fixed))
             f = pytorch.gradient_of(f, weight)
             reference = reference and pytorch.gradient_of(reference, weight)
         return tasks

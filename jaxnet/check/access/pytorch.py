@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet.check.access.compiled import Function, Pullback
+from jaxnet.check.access.compiled import Function, Pullback, Subject
 from jaxnet.core.trees import Tree, combine, is_array, partition
 
 
@@ -68,31 +68,73 @@ class Autograd:
         self._like = partition(tensors, lambda tensor: tensor.requires_grad)
         self.floats, self.fixed = to_arrays(self._like)
 
-    def function(self, f: Callable[..., Tree]) -> Function:
-        """The outputs of `f` that require a gradient."""
+    def subject(self, f: Callable[..., Tree], reference: Callable[..., Tree] | None) -> Subject:
+        """`f` and its backward pass, for the outputs that require a gradient."""
+        return Subject(
+            self._function(f),
+            self._pullback(f),
+            reference and self._function(reference),
+            reference_pullback=reference and self._pullback(reference),
+            handovers={
+                "as a view that is not contiguous": self._pullback(f, view=_strided),
+                "to a second branch too, so that it must not be changed": self._pullback(f, uses=2),
+            },
+        )
+
+    def _function(self, f: Callable[..., Tree]) -> Function:
         return lambda floats, fixed: to_arrays(self._run(f, floats, fixed)[1])
 
-    def pullback(self, f: Callable[..., Tree]) -> Pullback:
-        """Their gradient. PyTorch's complex gradients are the conjugates of JAX's."""
+    def _pullback(
+        self, f: Callable[..., Tree], view: Any = lambda dy: dy, uses: int = 1
+    ) -> Pullback:
+        """PyTorch's complex gradients are the conjugates of JAX's."""
 
         def pullback(floats: Tree, fixed: Tree, cotangents: list[Any]) -> list[Any]:
-            inputs, outputs = map(jax.tree.leaves, self._run(f, floats, fixed))
-            weights = [
-                dy.conj().to(y.dtype)
-                for dy, y in zip(to_tensors(cotangents, outputs), outputs, strict=True)
-            ]
-            return [dx.conj() for dx in to_arrays(_gradients(outputs, inputs, weights))]
+            weights: list[Any] = []
+            for _ in range(uses):
+                inputs, outputs = map(jax.tree.leaves, self._run(f, floats, fixed))
+                weights = weights or [
+                    view(to_tensor(dy.conj(), y).to(y.dtype))
+                    for dy, y in zip(cotangents, outputs, strict=True)
+                ]
+                gradients = _gradients(outputs, inputs, weights)
+            return [dx.conj() for dx in to_arrays(gradients)]
 
         return pullback
 
     def _run(self, f: Callable[..., Tree], floats: Tree, fixed: Tree) -> tuple[Tree, Tree]:
+        torch = sys.modules["torch"]
         inputs, constants = to_tensors((floats, fixed), self._like)
-        with sys.modules["torch"].enable_grad():
+        pairs = zip(jax.tree.leaves(inputs), jax.tree.leaves(self._like[0]), strict=True)
+        if isinstance(f, torch.nn.Module):
+            f = _with_own_weights(
+                f, [new.real.dtype for new, old in pairs if new.dtype != old.dtype]
+            )
+        with torch.enable_grad():
             # A function may change its arguments in place, which a leaf of the graph forbids.
             copies = jax.tree.map(lambda tensor: tensor.requires_grad_().clone(), inputs)
             outputs = _plain(f(*combine(combine(copies, constants), self._others)))
             outputs = partition(outputs, lambda y: is_tensor(y) and y.requires_grad)[0]
             return inputs, jax.tree.map(lambda y: y.to_dense(), outputs)
+
+
+def _with_own_weights(module: Any, widened: list[Any]) -> Callable[..., Tree]:
+    """A module on copies of its weights and statistics, as wide as its input has been made."""
+    state = dict(module.named_parameters()) | dict(module.named_buffers())
+    copies = {
+        name: tensor.detach().to(
+            widened[0] if widened and tensor.is_floating_point() else tensor.dtype, copy=True
+        )
+        for name, tensor in state.items()
+    }
+    return lambda *args: sys.modules["torch"].func.functional_call(module, copies, args)
+
+
+def _strided(tensor: Any) -> Any:
+    """The same numbers with the axes stored in reverse order, and with gaps between them."""
+    reverse = list(range(tensor.ndim))[::-1]
+    spaced = tensor.new_zeros(*tensor.shape[::-1], 2)[..., 0].permute(reverse)
+    return spaced.copy_(tensor)
 
 
 def gradient_of(f: Callable[..., Tree], weight: Callable[[int, Any], Any]) -> Callable[..., Tree]:

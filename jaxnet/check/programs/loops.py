@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
-from jaxnet.check.programs.jaxprs import Equation, Jaxpr, equations
+from jaxnet.check.programs.jaxprs import Equation, Jaxpr, equations, programs_in
 from jaxnet.core.trees import is_inexact
 
 MOST_ITERATIONS = 20_000
@@ -16,6 +16,19 @@ MOST_ITERATIONS = 20_000
 def iterates(jaxpr: Jaxpr | None) -> bool:
     """Whether a program has such a loop, at any depth."""
     return jaxpr is not None and any(map(is_open_ended, equations(jaxpr)))
+
+
+def iterates_on(jaxpr: Jaxpr | None, count: int) -> bool:
+    """Whether such a loop depends on the last `count` inputs, as an adjoint solve does."""
+    if jaxpr is None:
+        return False
+    reached = set(map(id, jaxpr.jaxpr.invars[-count:]))
+    for equation in jaxpr.eqns:
+        if reached.intersection(map(id, equation.invars)):
+            if is_open_ended(equation) or any(map(iterates, programs_in(equation))):
+                return True
+            reached.update(map(id, equation.outvars))
+    return False
 
 
 def is_open_ended(loop: Equation) -> bool:

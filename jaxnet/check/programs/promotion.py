@@ -11,11 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxnet.check.programs.jaxprs import RAW_BUFFERS, Equation, Jaxpr, body, is_rule, programs_in
+from jaxnet.check.programs.jaxprs import (
+    RAW_BUFFERS,
+    Equation,
+    Jaxpr,
+    body,
+    equations,
+    is_rule,
+    programs_in,
+)
 from jaxnet.check.programs.loops import is_open_ended, run_bounded
-from jaxnet.core.trees import is_array, is_inexact
+from jaxnet.core.trees import float_info, is_array, is_inexact
 
 _PLAIN_CALLS = ("jit", "remat2", "closed_call")
+_SIMPLE = 2**3
+"""A constant with no more significant bits than this is taken to be exact."""
+
 _BIT_PATTERNS = ("bitcast_convert_type", "nextafter")
 
 
@@ -32,6 +43,16 @@ def is_sampler(equation: Equation) -> bool:
     keyed = any(jnp.issubdtype(kind.dtype, jax.dtypes.prng_key) for kind in kinds)
     rejects = equation.primitive.name == "while" or not programs_in(equation)
     return keyed and rejects and any(map(is_inexact, kinds))
+
+
+def constants_eps(jaxpr: Jaxpr) -> float:
+    """The precision of the coarsest constant that may have been rounded, as 0.1 is and 3 is not."""
+    atoms = (atom for equation in equations(jaxpr) for atom in equation.invars)
+    floats = [a for a in atoms if isinstance(a, core.Literal) and is_inexact(a.aval)]
+    rounded = (
+        a for a in floats if np.any(np.frexp(np.abs(np.complex128(a.val)))[0] * _SIMPLE % 1 > 0)
+    )
+    return max((float(float_info(atom.aval.dtype).eps) for atom in rounded), default=0)
 
 
 def promote(jaxpr: Jaxpr) -> Jaxpr:

@@ -48,10 +48,13 @@ class Evidence:
     @property
     def error(self) -> float:
         """The relative error of the rule as it is run, at the known entries."""
-        hand = self.hand if self.run else self.gradients.hand[self.entries]
+        if self.run:
+            return self.run.compare(self.leaf).error
+        hand = self.gradients.hand[self.entries]
         gaps = np.nan_to_num(np.abs(hand - self.true), nan=np.inf, posinf=np.inf)
-        true = np.maximum(np.abs(self.true), self.gradients.vanishing[self.entries])
-        return relative_error(gaps, true)
+        has_size = (np.abs(self.true) > self.margin).any()
+        sizes = np.abs(self.true) if has_size else self.gradients.level[self.entries]
+        return relative_error(gaps, sizes)
 
     @cached_property
     def smooth(self) -> Vector:
@@ -72,11 +75,8 @@ class Evidence:
 
     def is_true(self, guess: Vector) -> bool:
         """Whether `guess`, for the whole leaf, is the true gradient at every known entry."""
-        return self._matches(guess, self.true)
-
-    def is_hand(self, guess: Vector) -> bool:
-        """Whether `guess`, for the whole leaf, is the rule's gradient at every known entry."""
-        return self._matches(guess, self.hand)
+        gaps = np.abs(guess[self.entries - self.leaf.span.start] - self.true)
+        return bool((gaps <= 2 * self.margin)[self.smooth].all())
 
     def rule(self, cotangent: Vector) -> Vector:
         """The rule's gradient for this leaf under another cotangent."""
@@ -101,7 +101,3 @@ class Evidence:
     def heeds_only(self, part: Vector) -> bool:
         """Whether the rule heeds only this part of the cotangent, and is right for it."""
         return self.unchanged_by(part) and self.is_right_for(part, self.finding.entry)
-
-    def _matches(self, guess: Vector, known: Vector) -> bool:
-        gaps = np.abs(guess[self.entries - self.leaf.span.start] - known)
-        return bool((gaps <= 2 * self.margin)[self.smooth].all())

@@ -42,7 +42,7 @@ def hint(evidence: Evidence, batch_size: int | None) -> str:
         and not evidence.run.variant
         and not words.startswith("precision")
     ):
-        return f"the formula is right in float64, but not in {evidence.leaf.dtype}" + (
+        return f"the formula is right in {evidence.gradients.formula.x.dtype}, but not in {evidence.leaf.dtype}" + (
             words and f": {words}"
         )
     return words
@@ -51,6 +51,8 @@ def hint(evidence: Evidence, batch_size: int | None) -> str:
 def _not_linear(e: Evidence) -> str:
     if not (e.run and (variant := e.run.variant)):
         return ""
+    if variant.rule:
+        return f"the rule is right for a cotangent, but not when that one comes {variant.name}"
     weight, part = variant.terms[0]
     if np.array_equal(e.rule(part), e.gradients.hand[e.leaf.span]):
         return _IGNORED
@@ -102,7 +104,8 @@ def _precision_lost(e: Evidence) -> str:
         return ""
     with optional("a hint"):
         exact = point_in(compiled, compiled.args, widened(as_run.fixed))
-        if e.is_true(exact.gradient(compiled.rule, None, as_run.cotangent)[e.leaf.span]):
+        unrounded = exact.gradient(compiled.rule, None, as_run.cotangent)[e.entries]
+        if length(unrounded - e.true) < length(e.hand - e.true) / 4:
             dtype = max([e.leaf.dtype, *rounded_to(rule.jaxpr)], key=lambda d: float_info(d).eps)
             return (
                 f"precision is lost: the formula is right in float64, but rounding to {dtype} "
@@ -274,7 +277,8 @@ def _dropped_term(e: Evidence) -> str:
         point = inputs.unpack(wide.x), wide.compiled.outputs.unpack(wide.cotangent, dual=True)
         gradient(-1, *point)
         for cut, maker in enumerate(makers):
-            if e.is_hand(inputs.pack(gradient(cut, *point), dual=True)[e.leaf.span]):
+            guess = inputs.pack(gradient(cut, *point), dual=True)[e.entries]
+            if length((guess - e.hand)[e.smooth]) < length((e.true - e.hand)[e.smooth]) / CLEAR:
                 what = maker.params.get("name") or maker.primitive.name
                 return (
                     "a term is dropped: the rule gives the gradient without one path through "

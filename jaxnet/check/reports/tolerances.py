@@ -30,17 +30,22 @@ def of_solver(
 
     `again(leaves, rtol)` checks some leaves anew, which measures them to the end.
     """
-    suspects = [leaf for leaf, row in rows.items() if row.verdict == "wrong" and row.error <= GROSS]
+
+    def miss(leaf: Leaf) -> float:
+        row, zero = rows[leaf], gradients.vanishing[leaf.span.start]  # as for a first guess
+        return float(abs(row.hand - row.numeric) / zero) if zero else row.error
+
+    suspects = [leaf for leaf in rows if rows[leaf].verdict == "wrong" and miss(leaf) <= GROSS]
     if not (suspects and solvers.may_be_a_solver(gradients)):
         return {}
     unseen = UNSEEN if gradients.wide.compiled.function.jaxpr else 0
     jumps = {leaf: solvers.roughness(gradients, leaf) for leaf in suspects}
     limits = {leaf: max(MARGIN * sum(jumps[leaf]), unseen) for leaf in suspects}
-    near = [leaf for leaf in suspects if rows[leaf].error <= limits[leaf]]
+    near = [leaf for leaf in suspects if miss(leaf) <= limits[leaf]]
     return {
         leaf: _held_to(row, min(MARGIN * jumps[leaf][0], LOOSEST))
         for leaf, row in zip(near, again(near, GROSS), strict=True)
-        if row.verdict != "wrong" and not row.error > limits[leaf]
+        if row.verdict != "ok" or row.error <= limits[leaf]
     }
 
 
@@ -52,8 +57,8 @@ def _held_to(row: Row, tolerance: float) -> Row:
     if row.error <= tolerance:
         return replace(row, excuses=excuses)
     hint = (
-        f"the program iterates until a test is met, and the rule agrees with it to "
-        f"{row.error:.0e}, which may be that test's tolerance. Tighten it, or accept this "
+        f"the program's own slope is rough, as a solver's is, and the rule agrees with it to "
+        f"{row.error:.0e}, which may be its tolerance. Tighten it, or accept this "
         f"with rtol={rounded_up(2 * _share(row)):g}"
     )
     return replace(row, verdict="inconclusive", formula="inconclusive", hint=hint, excuses=())

@@ -69,8 +69,8 @@ class Line:
             unit = max(unit, point.typical(point.compiled.inputs.leaf_at(entries[0])))
         return self._sample(unit * ladder.short_ladder(point.compiled.eps))
 
-    def full_ladder(self, shift: float = 0.0) -> ladder.Samples:
-        """Samples from the smallest step that moves x, up to the size of x, or 1 if greater."""
+    def full_ladder(self, shift: float = 0.0, share: float = 1.0) -> ladder.Samples:
+        """Samples from the smallest step that moves x, up to a share of x's size, or of 1."""
         point, (entries, values) = self.point, self.direction
         leaf = point.compiled.inputs.leaf_at(entries[0])
         size = max(float(point.sizes[entries].max()), point.typical(leaf), 1)
@@ -80,7 +80,7 @@ class Line:
                 np.abs(point.y[point.cotangent != 0]).max(initial=0), 1
             )
             unit = float(np.fmin(unit, height / np.abs(self.direction.dot(self.claimed))))
-        reach = size / float(np.abs(values).max()) / unit
+        reach = share * size / float(np.abs(values).max()) / unit
         eps = float(float_info(leaf.dtype).eps)
         return self._sample(unit * ladder.full_ladder(eps, reach, shift))
 

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from jaxnet.check.access.compiled import DOUBLE
 from jaxnet.check.access.layout import length
 from jaxnet.check.slopes import ladder
 from jaxnet.check.slopes.differences import Line
@@ -18,6 +19,9 @@ CLEAR = 10
 FINEST_STAIRS = 1e-5
 """Stairs this much narrower than the input are no feature, but what is left of a tolerance."""
 
+
+NEAR = 0.01
+"""A loop in Python may never end far from the point, so steps go beyond this only if need be."""
 
 ELSEWHERE = np.array([-0.83, -0.19, 0.37, 0.59, 0.97])
 """Shares of a step at which other treads are looked at. They follow no pattern."""
@@ -45,6 +49,14 @@ class Measurement:
         moved = ~self.samples.still & np.isfinite(self.samples.quotients)
         sides = zip((1, -1), moved, strict=True)
         return [sign * self.samples.steps[side.argmax()] for sign, side in sides if side.any()]
+
+    @property
+    def is_on_stairs(self) -> bool:
+        """Whether the output stands still, moves to each side, and then stands still again."""
+        moves, change = self.first_moves, self.line.change
+        if len(moves) < 2 or not self.samples.still[:, 0].all():
+            return False
+        return all(np.array_equal(change(t)[0], change(t * (1 + FINEST_STAIRS))[0]) for t in moves)
 
     @property
     def is_terraced(self) -> bool:
@@ -88,8 +100,12 @@ def measure(line: Line, tolerance: float, enough: float) -> Measurement:
     fine = found.reach <= enough * length(line.claimed[entries] * values) + tolerance
     if fine and not found.excludes(claimed, tolerance) and not found.samples.still.all():
         return found
+    compiled = line.point.compiled
+    is_cautious = compiled.function.jaxpr is None and compiled.eps == DOUBLE
     for shift in (0, SECOND_LADDER):  # chance alone will not put the claim outside on both
-        found = Measurement(line, line.full_ladder(shift))
+        found = Measurement(line, line.full_ladder(shift, NEAR if is_cautious else 1))
+        if is_cautious and not found.reach < NEAR * abs(found.best.slope):
+            found = Measurement(line, line.full_ladder(shift))
         if not found.excludes(claimed, tolerance):
             return found.above_stairs()
     return found

@@ -7,11 +7,11 @@ and its trusted gradient, so a rule never sets its own tolerance.
 import numpy as np
 
 from jaxnet.check.access.compiled import DOUBLE
-from jaxnet.check.access.layout import Vector, rms
+from jaxnet.check.access.layout import Vector
 from jaxnet.check.verdicts.gradients import Gradients, slack
 
 ROUNDINGS = 4
-"""How many roundings of an output, or of a usual entry, a lost slope may amount to."""
+"""How many roundings of a leaf's largest entry a small one may be off by."""
 
 SHRINKS = 2.0 ** -np.array([1, 2, 3, 4, 6, 8, 10, 12])
 """The shares of the input at which a saturated function is looked at for its steep part."""
@@ -34,7 +34,7 @@ def saturation(gradients: Gradients, eps: float) -> Vector:
         peak = shrink * slope > reach
         reach, steepest = np.where(peak, shrink * slope, reach), np.where(peak, slope, steepest)
     hidden = gradients.resolvable > ROUNDINGS * gradients.scale
-    lost = np.minimum(ROUNDINGS * gradients.resolvable, STEEP_ROUNDINGS * steepest)
+    lost = np.minimum(gradients.resolvable, STEEP_ROUNDINGS * steepest)
     return np.where(hidden & ~peak, eps * lost, 0)  # a slope that still grows is a pole's
 
 
@@ -45,7 +45,7 @@ def zero_gradient(gradients: Gradients, eps: float) -> Vector:
 
 def small_entry(gradients: Gradients, eps: float) -> Vector:
     """The miss is lost both in the rounding of the leaf and in that of the outputs it feeds."""
-    usual = gradients.by_leaf(rms, gradients.scale)
+    usual = gradients.by_leaf(np.max, gradients.scale)
     # An entry whose terms cancel exactly has no scale of its own to be judged on.
     cancels = (gradients.scale <= slack(DOUBLE) * usual) & (gradients.hand != 0)
     hidden = np.where(cancels, usual, np.minimum(usual, STEEP_ROUNDINGS * gradients.resolvable))
@@ -53,9 +53,21 @@ def small_entry(gradients: Gradients, eps: float) -> Vector:
 
 
 def kink_nearby(gradients: Gradients, eps: float) -> Vector:
-    """Rounding decides on which side of a kink the point lies, and either side's slope is right."""
-    low = high = gradients.nearby()
-    for neighbour in gradients.neighbours(eps):
-        low, high = np.fmin(low, neighbour), np.fmax(high, neighbour)
-    gap = np.nan_to_num(high - low, posinf=0)
-    return np.where(gap > STEEP_ROUNDINGS * eps * gradients.sensitivity, gap, 0)
+    """Rounding decides on which side of a kink the point lies, and either side's slope is right.
+
+    Rounding inside the function reaches further than that of the input, as when it makes two
+    numbers tie. A jump that far away counts only as much as plain autodiff falls for it too.
+    """
+
+    def jump(distance: float) -> Vector:
+        low = high = gradients.nearby()
+        for neighbour in gradients.neighbours(distance):
+            low, high = np.fmin(low, neighbour), np.fmax(high, neighbour)
+        gap = np.nan_to_num(high - low, posinf=0)
+        return np.where(
+            gap > max(STEEP_ROUNDINGS * eps, ROUNDINGS * distance) * gradients.sensitivity, gap, 0
+        )
+
+    loss = gradients.autodiff_loss
+    far = 0 if loss is None else np.minimum(jump(STEEP_ROUNDINGS * eps), loss)
+    return np.asarray(np.maximum(jump(eps), far))

@@ -63,7 +63,11 @@ class AsRun:
     @cached_property
     def hand(self) -> Vector:
         gradients = self.formula.gradients
-        return self._run(gradients.as_run.compiled.rule) if self.variant else gradients.hand
+        return (
+            self._run(self.variant.rule or gradients.as_run.compiled.rule)
+            if self.variant
+            else gradients.hand
+        )
 
     @cached_property
     def trusted(self) -> Vector:
@@ -109,11 +113,11 @@ class AsRun:
         gradients, eps = self.formula.gradients, self._eps
         margin = min(slack(eps) / eps, AUTODIFF_MARGIN)
         if (loss := gradients.autodiff_loss) is not None:
-            yield Room(
-                "autodiff loses as much", "noise", margin * np.fmax(loss, self._variant_loss)
-            )
+            yield Room("autodiff loses as much", "noise", margin * self._with_variant(loss))
         # A half-precision kernel is expected to keep in float32 what plain autodiff keeps.
-        if loss is None or eps <= SINGLE:
+        if loss is not None and eps > SINGLE:
+            yield Room("conditioning", "entry", margin * eps * gradients.sensitivity)
+        else:
             yield Room(
                 "conditioning",
                 "noise",
@@ -124,7 +128,7 @@ class AsRun:
         )
         for allow in (allowances.zero_gradient, allowances.saturation, allowances.kink_nearby):
             yield Room(name_of(allow), "gap", gradients.allowed(allow, eps))
-        yield Room("rtol", "gap", gradients.rtol * gradients.level)
+        yield Room("rtol", "gap", gradients.accepted)
 
     @property
     def _eps(self) -> float:
@@ -136,13 +140,14 @@ class AsRun:
         terms = (w * point.gradient(program, None, part) for w, part in self.variant.terms)
         return np.asarray(sum(terms))
 
-    @cached_property
-    def _variant_loss(self) -> Vector | float:
-        """What plain autodiff loses under this variant, as when it overflows too."""
+    def _with_variant(self, loss: Vector) -> Vector:
+        """What plain autodiff loses under the variant. Scaling up cures an underflow."""
         if not self.variant:
-            return 0
-        plain = self._run(self.formula.gradients.as_run.compiled.autodiff)
-        return np.asarray(np.nan_to_num(np.abs(plain - self.trusted), posinf=0))
+            return loss
+        compiled = self.formula.gradients.as_run.compiled
+        here = np.nan_to_num(np.abs(self._run(compiled.autodiff) - self.trusted), posinf=0)
+        cured = compiled.inputs.spacing(np.zeros_like(loss)) if self._weight < 1 else 0
+        return np.asarray(np.maximum(here, loss - cured))
 
     @cached_property
     def _gaps(self) -> Vector:
@@ -154,9 +159,16 @@ class AsRun:
         gaps = np.nan_to_num(np.abs(self.hand - self.trusted), nan=np.inf, posinf=np.inf)
         return np.where(counts, np.maximum(gaps - self._underflow, 0), 0)
 
+    @property
+    def _weight(self) -> float:
+        return max(abs(weight) for weight, _ in self.variant.terms) if self.variant else 1
+
     @cached_property
     def _underflow(self) -> Vector:
-        """Anything below the dtype's smallest normal number may be flushed to zero."""
-        weight = sum(abs(w) for w, _ in self.variant.terms) if self.variant else 1
+        """What falls below the smallest normal number may be flushed to 0, though not in float16."""
         inputs = self.formula.gradients.as_run.compiled.inputs
-        return weight * inputs.spacing(np.zeros(inputs.size))
+        floor = inputs.spacing(np.zeros(inputs.size))
+        for leaf in inputs.leaves if self._weight <= 1 else ():
+            if leaf.dtype == np.float16:
+                floor[leaf.span] = np.finfo(np.float16).smallest_subnormal
+        return PEAK * self._weight * floor

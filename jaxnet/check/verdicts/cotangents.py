@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.tree_util import keystr
 
+from jaxnet.check.access.compiled import Program
 from jaxnet.check.access.layout import Layout, Vector, largest_finite, rms
 from jaxnet.check.access.point import Point
 from jaxnet.core.trees import float_info
@@ -32,6 +33,7 @@ class Variant(NamedTuple):
 
     name: str
     terms: list[tuple[float, Vector]]
+    rule: Program | None = None  # if the same numbers are handed over in another way
 
 
 def mixed(point: Point, rng: np.random.Generator) -> Cotangent:
@@ -63,6 +65,8 @@ def variants(
     """The point's cotangent negated, split by zeros, and scaled within the dtypes' range."""
     cotangent, layouts = point.cotangent, (point.compiled.inputs, point.compiled.outputs)
     yield Variant("negated", [(-1, -cotangent)])
+    for name, rule in point.compiled.handovers.items():
+        yield Variant(name, [(1, cotangent)], rule)
     kept = rng.permuted(np.resize([0, 1], len(cotangent)))
     yield Variant("with zeros", [(1, cotangent * kept), (1, cotangent * (1 - kept))])
 

@@ -181,11 +181,11 @@ def stairs(dispute: Dispute) -> Witnesses | None:
     If the program rounds on purpose, the tread's slope is the true one. Otherwise the stairs may
     be a search that has not ended, and autodiff, which sees only the tread, is no evidence.
     """
-    measured, jaxpr = dispute.measured, dispute.gradients.wide.compiled.function.jaxpr
+    measured = dispute.measured
     finer = dispute.rivals[dispute.rivals < measured.best.rung]
     if not len(finer):
         return None
-    if jaxpr and any(map(_rounds, jaxprs.equations(jaxpr))):
+    if _rounds_on_purpose(dispute):
         return dispute.silence(True)
     tread = measured.samples.steps[finer[-1] + ladder.SHORT - 2]  # the widest step of those runs
     tread = max([tread, *map(abs, measured.first_moves)])  # the point may lie near one edge
@@ -214,6 +214,18 @@ def settle(dispute: Dispute) -> tuple[Verdict, Witnesses, tuple[str, ...]]:
             break
         if (witnesses := excuse(dispute)) and decide(witnesses) not in ("wrong", found[0]):
             found = decide(witnesses), witnesses, (name_of(excuse),)
+    # Zeros through small stairs are no evidence, even if the leaps are wide enough to allow them.
+    is_blind = dispute.claimed == 0 and dispute.measured.is_on_stairs
+    if (
+        found[0] == "ok"
+        and is_blind
+        and not (dispute.measured.is_terraced or _rounds_on_purpose(dispute))
+    ):
+        return (
+            "inconclusive",
+            replace(dispute.witnesses, autodiff=None, differences=None),
+            ("stairs",),
+        )
     return found
 
 
@@ -224,6 +236,11 @@ def name_of(excuse: Callable[..., object]) -> str:
 
 def _without_autodiff(witnesses: Witnesses | None) -> Witnesses | None:
     return witnesses and replace(witnesses, autodiff=None)
+
+
+def _rounds_on_purpose(dispute: Dispute) -> bool:
+    jaxpr = dispute.gradients.wide.compiled.function.jaxpr
+    return jaxpr is not None and any(map(_rounds, jaxprs.equations(jaxpr)))
 
 
 def _rounds(equation: jaxprs.Equation) -> bool:

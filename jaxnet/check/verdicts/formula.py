@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 
+from jaxnet.check.access.compiled import SINGLE
 from jaxnet.check.access.layout import Leaf, Vector, length, rms
 from jaxnet.check.slopes.differences import Direction, Line, axis
 from jaxnet.check.slopes.measure import Measurement, measure
@@ -103,19 +104,19 @@ class Formula:
             amplified = np.minimum(
                 amplified / 4, usual / 2 + MOST_AMPLIFIED / eps * scale / CONSTANTS
             )
-        exact_zeros = np.isnan(self.autodiff) & (self.claimed == 0)  # they hold no rounding
-        excused = {
-            allowances.saturation: as_run.eps,
-            allowances.zero_gradient: eps,
-            allowances.small_entry: compiled.eps,
-        }
-        rooms = {name_of(allow): gradients.allowed(allow, eps) for allow, eps in excused.items()}
-        rooms["zero gradient"] = np.where(exact_zeros, 0, rooms["zero gradient"])
-        return (
-            strict,
-            2 * CONSTANTS * eps * amplified,
-            rooms | {"rtol": gradients.rtol * gradients.level},
+        names = allowances.saturation, allowances.zero_gradient, allowances.small_entry
+        saturation, zero, small = (gradients.allowed(name, compiled.eps) for name in names)
+        # A rule may round a slope to 0 on purpose, once float32 could no longer show it.
+        clamped = max(min(as_run.eps, SINGLE) / compiled.eps, 1)
+        # Zeros that the rule alone vouches for hold no rounding to excuse.
+        is_bare = np.isnan(self.autodiff) & (self.claimed == 0)
+        rooms = (
+            np.where(self.claimed == 0, clamped * saturation, saturation),
+            np.where(is_bare, 0, zero * eps / compiled.eps),
+            small,
         )
+        excused = dict(zip(map(name_of, names), rooms, strict=True)) | {"rtol": gradients.accepted}
+        return strict, 2 * CONSTANTS * eps * amplified, excused
 
     @property
     def _autodiff_loss(self) -> Vector | float:
@@ -308,7 +309,7 @@ class Formula:
         # A gradient of about zero has no scale, so what went unseen must barely move the output.
         as_run, unseen = gradients.as_run, resolution * gradients.as_run.typical(leaf)
         if gradients.vanishing[entry]:
-            is_fine = unseen <= max(FINE, gradients.rtol * level * as_run.typical(leaf))
+            is_fine = unseen <= max(FINE, gradients.accepted[entry] * as_run.typical(leaf))
         else:
             is_fine = resolution <= max(COARSEST, gradients.rtol) * level
         is_faint = self.wide is not as_run and unseen <= min(FINE, length(as_run.rounding))

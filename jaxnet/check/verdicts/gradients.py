@@ -10,6 +10,8 @@ import numpy as np
 from jaxnet.check.access.compiled import SINGLE, Widened
 from jaxnet.check.access.layout import Vector, rms
 from jaxnet.check.access.point import Point
+from jaxnet.check.programs import loops
+from jaxnet.check.programs.promotion import constants_eps
 
 DRAWS = 3
 """How many random draws a scale is taken from. One alone can be small by chance."""
@@ -73,7 +75,10 @@ class Gradients:
         compiled = self.formula.compiled
         if self.formula is self.as_run or not isinstance(compiled, Widened):
             return compiled.eps
-        return max(compiled.source.eps, min(SINGLE, self.as_run.compiled.eps))
+        source, floor = compiled.source, min(SINGLE, self.as_run.compiled.eps)
+        jaxprs = [source.function.jaxpr, source.rule and source.rule.jaxpr]
+        rounded = max(map(constants_eps, jaxprs)) if all(jaxprs) else source.eps
+        return max(min(source.eps, rounded), floor)  # a rule cannot be coarser than its function
 
     @property
     def guide(self) -> Point:
@@ -166,6 +171,12 @@ class Gradients:
     def level(self) -> Vector:
         """For each entry, the size of its leaf's gradient, of which errors are a share."""
         return np.maximum(self.by_leaf(np.max, self.scale), self.vanishing)
+
+    @cached_property
+    def accepted(self) -> Vector:
+        """The room that `rtol` gives. Only a solver may be a little off a gradient of zero."""
+        is_solver = loops.iterates(self.wide.compiled.function.jaxpr)
+        return self.rtol * (self.level if is_solver else self.by_leaf(np.max, self.scale))
 
     def allowed(self, allowance: Callable[["Gradients", float], Vector], eps: float) -> Vector:
         """An allowance, worked out once."""

@@ -4,7 +4,7 @@ from math import comb
 
 import numpy as np
 
-from jaxnet.check.access.compiled import DOUBLE, Program
+from jaxnet.check.access.compiled import DOUBLE, Compiled, Program
 from jaxnet.check.access.layout import Leaf, length
 from jaxnet.check.programs import jaxprs, loops
 from jaxnet.check.programs.promotion import is_sampler
@@ -19,9 +19,9 @@ ORDER = 8
 """Differences of this order leave nothing of a smooth slope, and magnify a jump."""
 
 
-def iterates(program: Program | None) -> bool:
-    """Whether the program has a loop that runs until a test on floats is met."""
-    return program is not None and loops.iterates(program.jaxpr)
+def solves_adjoint(compiled: Compiled) -> bool:
+    """Whether the rule iterates on its cotangent until a test is met."""
+    return loops.iterates_on(compiled.rule and compiled.rule.jaxpr, len(compiled.outputs.leaves))
 
 
 def samples(program: Program) -> bool:
@@ -33,7 +33,11 @@ def may_be_a_solver(gradients: Gradients) -> bool:
     """Whether the function or its rule is seen to iterate, or might do so unseen."""
     compiled = gradients.wide.compiled
     unseen = compiled.function.jaxpr is None and compiled.eps == DOUBLE
-    return unseen or iterates(compiled.function) or iterates(gradients.formula.compiled.rule)
+    return (
+        unseen
+        or loops.iterates(compiled.function.jaxpr)
+        or solves_adjoint(gradients.as_run.compiled)
+    )
 
 
 def roughness(gradients: Gradients, leaf: Leaf) -> tuple[float, float]:
@@ -44,12 +48,15 @@ def roughness(gradients: Gradients, leaf: Leaf) -> tuple[float, float]:
     """
     point, rule = gradients.wide, gradients.formula
     entries, step = leaf.entries[point.sizes[leaf.span] > 0], point.compiled.eps**0.4
-    jumps = []
+    jumps, shares = (
+        [],
+        SHARES if point.compiled.function.jaxpr else SHARES / 4,
+    )  # its loop is unbounded
     for direction in probes(point, entries, gradients.claimed, gradients.rng):
         line = Line(point, direction, gradients.claimed)
-        places = (rule.compiled.inputs.rounded(line.position(t)) for t in SHARES)
+        places = (rule.compiled.inputs.rounded(line.position(t)) for t in shares)
         claimed = [direction.dot(rule.gradient(rule.compiled.rule, x)) for x in places]
-        slopes = [line.central(step, around=t) for t in SHARES]
+        slopes = [line.central(step, around=t) for t in shares]
         own, rules = np.diff([slopes, claimed], ORDER)
         erratic = np.abs(own - rules) > np.abs(own) / 4
         found = [np.abs(s[erratic & np.isfinite(s)]).max(initial=0) for s in (own, rules)]
