@@ -1,6 +1,6 @@
 """From a function, its rule and a point to the rows of a report. Every check comes here."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxnet.check.access.compiled import Subject, optional
-from jaxnet.check.access.layout import Leaf
+from jaxnet.check.access.layout import Leaf, Vector
 from jaxnet.check.access.point import Point, RuleError, point_as_run, widest_point
 from jaxnet.check.finite import births_in_gradient, births_in_results
 from jaxnet.check.reports import tolerances
@@ -22,8 +22,12 @@ from jaxnet.check.verdicts.cotangents import Cotangent
 from jaxnet.check.verdicts.formula import Formula
 from jaxnet.check.verdicts.gradients import Gradients
 from jaxnet.check.verdicts.values import disagreement
+from jaxnet.core.progress import progress_bar
 from jaxnet.core.trees import Tree, is_traced
 from jaxnet.core.validate import require_number
+
+PATIENCE = 2.0
+"""After this many seconds, long work shows its progress."""
 
 REPEATS = 3
 """How often the function is called again to see that it gives the same values."""
@@ -56,42 +60,45 @@ def check(
         as_run = point_as_run(subject, args, fixed)
         if obstacle := _obstacle(as_run):
             return [Row("inconclusive", name, hint=obstacle)]
-        usual = (
-            np.ones(len(as_run.y))
-            if received is None
-            else as_run.compiled.outputs.pack(received, dual=True)
-        )
+        outputs = as_run.compiled.outputs
+        usual = np.ones(outputs.size) if received is None else outputs.pack(received, dual=True)
         _rehearse(as_run.weighted(usual))
         wide = widest_point(as_run, args)
         if words := disagreement(as_run, wide):
             return [Row("wrong", name, leaf="output", hint=words)]
 
         rng = np.random.default_rng(seed)
-        start, main = Gradients(as_run, wide, rng), cotangents.mixed(as_run, rng)
-        tried = [main, *cotangents.others(as_run, main)]
-        if received is not None and usual.any() and np.isfinite(usual).all():
-            real = cotangents.sendable("as received", as_run, usual)
-            # A solver may rely on what its program sends, as for a singular system.
-            solves = solvers.solves_adjoint(as_run.compiled)
-            main, tried = (real, [real]) if solves else (main, [real, *tried])
-
+        main, tried = _cotangents(as_run, None if received is None else usual, rng)
+        gradients = Gradients(as_run, wide, rng).weighted(main.values)
         hints = partial(hint, batch_size=batch_size) if explain else lambda _: ""
 
         def rows(leaves: list[Leaf], rtol: float) -> list[Row]:
-            answers = _answers(replace(start, rtol=rtol), leaves, tried, main)
-            return [row_of(name, leaf, answers[leaf], hints) for leaf in leaves]
+            with progress_bar(f"checking {name}, cotangent", len(tried), explain, PATIENCE) as report:
+                answers = _answers(replace(gradients, rtol=rtol), leaves, tried, main, report)
+                return [row_of(name, leaf, answers[leaf], hints) for leaf in leaves]
 
         leaves = [leaf for leaf in as_run.compiled.inputs.leaves if len(leaf.entries)]
         found = dict(zip(leaves, rows(leaves, rtol or 0), strict=True))
-        for leaf in leaves if explain else ():
-            found[leaf] = _with_birthplace(found[leaf], as_run.weighted(main.values))
         if solvers.samples(wide.compiled.function):
             found = {leaf: tolerances.of_sampler(row) for leaf, row in found.items()}
         if rtol is None:
-            return list(
-                (found | tolerances.of_solver(found, start.weighted(main.values), rows)).values()
-            )
-        return [tolerances.within(row, rtol) for row in found.values()]
+            found |= tolerances.of_solver(found, gradients, rows)
+        else:
+            found = {leaf: tolerances.within(row, rtol) for leaf, row in found.items()}
+        return [_with_birthplace(row, gradients.as_run) if explain else row for row in found.values()]
+
+
+def _cotangents(
+    point: Point, received: Vector | None, rng: np.random.Generator
+) -> tuple[Cotangent, list[Cotangent]]:
+    """The cotangent under which a rule must be shown right, and all that it is tried with."""
+    main = cotangents.mixed(point, rng)
+    tried = [main, *cotangents.others(point, main)]
+    if received is None or not received.any():
+        return main, tried
+    real = cotangents.sendable("as received", point, received)
+    # A solver may rely on what its program sends, as for a singular system.
+    return (real, [real]) if solvers.solves_adjoint(point.compiled) else (main, [real, *tried])
 
 
 def _obstacle(point: Point) -> str:
@@ -143,16 +150,17 @@ def _with_birthplace(row: Row, point: Point) -> Row:
 
 
 def _answers(
-    start: Gradients, leaves: list[Leaf], tried: list[Cotangent], main: Cotangent
+    start: Gradients, leaves: list[Leaf], tried: list[Cotangent], main: Cotangent, report: Callable[..., None]
 ) -> dict[Leaf, list[Answer]]:
     """Each leaf's answers, up to the first that is final."""
     answers: dict[Leaf, list[Answer]] = {leaf: [] for leaf in leaves}
-    for cotangent in tried:
+    for done, cotangent in enumerate(tried):
+        start = replace(start, tick=partial(report, done, cotangent.name))
         try:
             for leaf, answer in _ask(start, leaves, cotangent, cotangent is main):
                 answers[leaf].append(answer)
         except RuleError as error:
-            refusal = f"the rule raised when it was tried with the cotangent “{cotangent.name}”, or a variant of it: {error}"
+            refusal = f"the rule raised under the cotangent “{cotangent.name}” or a variant: {error}"
             for leaf in leaves:
                 answers[leaf].append(Answer(Row("inconclusive", "", hint=refusal)))
         leaves = [leaf for leaf in leaves if not any(answer.is_final for answer in answers[leaf])]

@@ -1,6 +1,7 @@
 """Gradients by finite differences, entry by entry."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.check.access.compiled import Function, settings, trace
+from jaxnet.check.access.compiled import Function, Program, settings, trace
 from jaxnet.check.access.layout import Leaf, Vector
 from jaxnet.check.access.point import Point, point_as_run, widest_point
 from jaxnet.check.access.pullbacks import as_called, reverse_mode, scalar_function
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.slopes import ladder
+from jaxnet.check.engine import PATIENCE
+from jaxnet.core.progress import progress_bar
 from jaxnet.core.trees import Tree, float_info, is_traced, partition, refill
 
 _BATCH_ENTRIES = 2**20
@@ -56,15 +59,23 @@ def numerical_grad(
 
     leaves, evaluate = jax.tree.leaves(floats), _evaluator(function, floats)
 
-    def slope(which: int, leaf: Any) -> Any:
-        x = leaf.ravel() if isinstance(leaf, jax.Array) else np.ravel(leaf)
-        entries = np.arange(x.size)
-        step = jnp.asarray(eps, x.dtype) if isinstance(x, jax.Array) else x.dtype.type(eps)
-        above = evaluate(leaves, which, entries, x + step)
-        below = evaluate(leaves, which, entries, x - step) if sides == 2 else function(floats, None)
-        return _like(((above - below) / (sides * eps)).reshape(np.shape(leaf)), leaf)
+    ends = np.cumsum([np.size(leaf) for leaf in leaves])
 
-    return refill(floats, (slope(*pair) for pair in enumerate(leaves)))
+    def slope(which: int, report: Callable[..., None]) -> Any:
+        leaf = leaves[which]
+        x = leaf.ravel() if isinstance(leaf, jax.Array) else np.ravel(leaf)
+        step = jnp.asarray(eps, x.dtype) if isinstance(x, jax.Array) else x.dtype.type(eps)
+        everything, changes = np.arange(x.size), []
+        here = function(floats, None) if sides == 1 else None
+        for at in [everything] if is_traced((x, step)) or not x.size else _chunks(everything, ends[-1]):
+            below = evaluate(leaves, which, at, x[at] - step) if sides == 2 else here
+            changes.append(jax.block_until_ready(evaluate(leaves, which, at, x[at] + step) - below))
+            report(ends[which] - x.size + at.max(initial=-1) + 1)
+        change = (jnp if isinstance(changes[0], jax.Array) else np).concatenate(changes)
+        return _like((change / (sides * eps)).reshape(np.shape(leaf)), leaf)
+
+    with _progress(floats) as report:
+        return refill(floats, [slope(which, report) for which in range(len(leaves))])
 
 
 def numerical_estimate(f: Callable[[Tree], Any], params: Tree) -> NumericalEstimate:
@@ -83,6 +94,21 @@ def _prepared(f: Callable[[Tree], Any], params: Tree) -> tuple[Function, Tree]:
         raise TypeError(f"params holds {came}, expected real floats")
     function = scalar_function(f, others)
     return function, as_called(function, floats)
+
+
+def _progress(floats: Tree) -> AbstractContextManager[Callable[..., None]]:
+    total = sum(np.size(leaf) for leaf in jax.tree.leaves(floats))
+    return progress_bar("entry", total, not is_traced(floats), PATIENCE)
+
+
+def _chunks(entries: Vector, size: int) -> list[Vector]:
+    """Runs of entries that each take a moment, for a function of `size` numbers."""
+    count = int(np.clip(_BATCH_ENTRIES * 16 // max(size, 1), 16, _CHUNK))
+    return [entries[start : start + count] for start in range(0, len(entries), count)]
+
+
+def _first_result(program: Program, floats: Tree, _: Tree) -> Any:
+    return program.function(floats)[0]
 
 
 def _like(slope: Any, leaf: Any) -> Any:
@@ -129,17 +155,17 @@ def _adaptive(function: Function, floats: Tree, sides: int) -> NumericalEstimate
         as_run = point_as_run(reverse_mode(function), floats, None)
         point = widest_point(as_run, floats, with_rule=False)
         inputs = point.compiled.inputs
-        with settings(point.compiled.wide):
+        with settings(point.compiled.wide), _progress(floats) as report:
             arguments = point.compiled.tree(inputs.unpack(point.x))
             if (promoted := point.compiled.function).jaxpr and point is not as_run:
-                function = lambda floats, _: promoted.function(floats)[0]  # noqa: E731
+                function = partial(_first_result, promoted)
             evaluate = partial(_evaluator(function, arguments), jax.tree.leaves(arguments))
             results = np.zeros((3, inputs.size))
             for which, leaf in enumerate(inputs.leaves):
                 in_leaf = partial(evaluate, which)
-                for start in range(leaf.span.start, leaf.span.stop, _CHUNK):
-                    entries = np.arange(start, min(start + _CHUNK, leaf.span.stop))
+                for entries in _chunks(leaf.entries, inputs.size):
                     results[:, entries] = _estimates(in_leaf, point, leaf, entries, sides)
+                    report(entries[-1] + 1)
     shaped = ([row[leaf.span].reshape(leaf.shape) for leaf in inputs.leaves] for row in results)
     return NumericalEstimate(*(refill(floats, leaves) for leaves in shaped))
 

@@ -18,6 +18,8 @@ from jaxnet.check.hunting.target import Settings, Target, holds, varies
 from jaxnet.check.hunting.values import Arrays, Candidate
 from jaxnet.check.reports.report import Report, Row, conclude
 from jaxnet.core.layer import Layer
+from jaxnet.check.engine import PATIENCE
+from jaxnet.core.progress import progress_bar
 from jaxnet.core.trees import Tree
 from jaxnet.core.validate import require_count
 from jaxnet.objective import Objective
@@ -91,7 +93,7 @@ def search(
         return conclude(start.rows, raises)  # there is nothing to start from
 
     rng, tried = np.random.default_rng(seed), Counter[str]()
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), progress_bar("point", budget, after=PATIENCE) as progress:
         free = shapes.dimensions(shapes.shapes_of(target.example), target.accepts)
         if start.verdict == "wrong":
             example = Candidate("", target.example, target.example)
@@ -99,7 +101,8 @@ def search(
             return conclude(
                 _found(target, start, args, _ORDINARY) if found is None else found, raises
             )
-        for candidate in _candidates(target, free, budget, rng):
+        for done, candidate in enumerate(_candidates(target, free, budget, rng)):
+            progress(done, candidate.kind)
             if (
                 _convicts(target, candidate.arrays, candidate.kind, tried)
                 and (found := _shrunk(target, candidate, free)) is not None

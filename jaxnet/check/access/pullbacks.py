@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 import jax
@@ -131,24 +132,24 @@ def of_pair(
     def on_floats(f: Callable[..., Tree]) -> Function:
         return lambda floats, _: pytorch.to_arrays(f(*arguments(floats)))
 
+    def turned(array: Any) -> Any:
+        """A private copy, with complex numbers in the convention of the code that gets it."""
+        return np.conj(array) if pytorch.has_tensors(args) else array + 0
+
     def pullback(floats: Tree, _: Tree, cotangents: list[Any]) -> list[Any]:
-        y = forward(*arguments(floats))
-        outputs, rest = partition(pytorch.to_arrays(y))
-        # Complex gradients follow the convention of the framework that they are written in.
-        turn = np.conj if pytorch.has_tensors(args) else lambda array: array.copy()
-        dy = combine(refill(outputs, map(turn, cotangents)), jax.tree.map(lambda _: None, rest))
-        dy = jax.tree.map(lambda a, b: pytorch.to_tensors(a, b), dy, y, is_leaf=lambda a: a is None)
+        y = pytorch.float_part(forward(*arguments(floats)))
+        dy = pytorch.to_tensors(refill(y, map(turned, cotangents)), y)
         given = pytorch.to_arrays(backward(dy, *arguments(floats)))
-        alone = len(args) == 1 and not (isinstance(given, tuple | list) and len(given) == 1)
-        given = (given,) if alone or not isinstance(given, tuple | list) else tuple(given)
-        return list(
-            map(
-                turn,
-                map(
-                    _as_array, gradients_for("backward(dy, *args)", given, combine(floats, others))
-                ),
-            )
-        )
+        is_bare = not isinstance(given, tuple | list) or (len(args) == 1 and len(given) != 1)
+        given = (given,) if is_bare else tuple(given)
+        for i, (part, gradient) in enumerate(zip_longest(floats, given[: len(args)])):
+            if gradient is None and jax.tree.leaves(part):
+                raise ValueError(
+                    f"backward gave no gradient for argument {i}, which holds floats, expected "
+                    "one; close over a setting that has none"
+                )
+        given += (None,) * (len(args) - len(given))
+        return [turned(g) for g in gradients_for("backward", given, combine(floats, others))]
 
     function = on_floats(forward)
     subject = Subject(function, pullback, reference and on_floats(reference))
@@ -176,10 +177,6 @@ def as_called(function: Function, floats: Tree) -> Tree:
     # Operators and methods alone, as in (w**2).sum(), suit both.
     outputs = jax.tree.leaves(function(floats, None)) if is_narrowed(floats) else ()
     return floats if outputs and not any(isinstance(y, jax.Array) for y in outputs) else arrays
-
-
-def _as_array(value: Any) -> Any:
-    return value if isinstance(value, jax.Array) else np.asarray(value)
 
 
 def _float_outputs(function: Function, floats: Tree, fixed: Tree) -> list[Any]:

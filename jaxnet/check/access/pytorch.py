@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet.check.access.compiled import Function, Pullback, Subject
-from jaxnet.core.trees import Tree, combine, is_array, partition
+from jaxnet.core.trees import Tree, combine, is_array, is_inexact, partition
 
 
 def is_tensor(leaf: object) -> bool:
@@ -20,6 +20,11 @@ def is_tensor(leaf: object) -> bool:
 def has_tensors(tree: Tree) -> bool:
     """Whether any leaf is one."""
     return any(map(is_tensor, jax.tree.leaves(tree)))
+
+
+def float_part(tree: Tree) -> Tree:
+    """The tree with only its float tensors and arrays."""
+    return partition(_plain(tree), lambda leaf: _is_float(leaf) if is_tensor(leaf) else is_inexact(leaf))[0]
 
 
 def to_arrays(tree: Tree) -> Tree:

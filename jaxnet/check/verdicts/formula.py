@@ -162,6 +162,7 @@ class Formula:
 
     def _weigh(self, direction: Direction) -> tuple[Finding, Measurement]:
         """Put one direction to the witnesses."""
+        self.gradients.tick()
         entries, values = direction
         claimed, single = direction.dot(self.claimed), len(entries) == 1
         tolerance = length(self.tolerance[entries] * values)

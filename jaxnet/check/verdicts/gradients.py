@@ -34,12 +34,14 @@ class Gradients:
         wide: The point at the best precision, which may be the same.
         rng: The source of probes and neighbours.
         rtol: The error that the user accepts, as a share of each leaf's gradient.
+        tick: Called now and then during long work, so that progress can be shown.
     """
 
     as_run: Point
     wide: Point
     rng: np.random.Generator
     rtol: float = 0.0
+    tick: Callable[[], None] = lambda: None
     _allowed: dict[object, Vector] = field(default_factory=dict, init=False)
 
     def weighted(self, cotangent: Vector) -> "Gradients":
@@ -87,6 +89,7 @@ class Gradients:
 
     def nearby(self, x: Vector | None = None, cotangent: Vector | None = None) -> Vector:
         """The best gradient that comes cheap: autodiff's, or else the formula's."""
+        self.tick()
         compiled = self.guide.compiled
         x = self.guide.x if x is None else compiled.inputs.rounded(x)
         return self.guide.gradient(compiled.autodiff or compiled.rule, x, cotangent)
