@@ -39,11 +39,11 @@ def by_torch(f: Any, args: tuple[Any, ...]) -> str:
     value, pull = jax.jit(f), jax.jit(lambda g, *args: jax.vjp(f, *args)[1](g))
 
     def forward(context: Any, *tensors: Any) -> Any:
-        context.args = [jnp.array(tensor.detach().numpy()) for tensor in tensors]
+        context.args = [_array(tensor) for tensor in tensors]
         return _tensor(value(*context.args))
 
     def backward(context: Any, g: Any) -> Any:
-        return tuple(map(_tensor, pull(jnp.array(g.numpy()), *context.args)))
+        return tuple(map(_tensor, pull(_array(g), *context.args)))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     wrapped: Any = type("Rule", (torch.autograd.Function,), methods)
@@ -61,4 +61,8 @@ CHECKERS: dict[str, Checker] = {
 
 
 def _tensor(array: Any) -> Any:
-    return torch.from_numpy(np.array(array))
+    return torch.from_numpy(np.array(array, float)).to(getattr(torch, array.dtype.name))
+
+
+def _array(tensor: Any) -> Any:
+    return jnp.asarray(tensor.detach().double().numpy(), str(tensor.dtype).removeprefix("torch."))

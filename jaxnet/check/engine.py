@@ -73,7 +73,9 @@ def check(
         hints = partial(hint, batch_size=batch_size) if explain else lambda _: ""
 
         def rows(leaves: list[Leaf], rtol: float) -> list[Row]:
-            with progress_bar(f"checking {name}, cotangent", len(tried), explain, PATIENCE) as report:
+            with progress_bar(
+                f"checking {name}, cotangent", len(tried), explain, PATIENCE
+            ) as report:
                 answers = _answers(replace(gradients, rtol=rtol), leaves, tried, main, report)
                 return [row_of(name, leaf, answers[leaf], hints) for leaf in leaves]
 
@@ -85,7 +87,9 @@ def check(
             found |= tolerances.of_solver(found, gradients, rows)
         else:
             found = {leaf: tolerances.within(row, rtol) for leaf, row in found.items()}
-        return [_with_birthplace(row, gradients.as_run) if explain else row for row in found.values()]
+        return [
+            _with_birthplace(row, gradients.as_run) if explain else row for row in found.values()
+        ]
 
 
 def _cotangents(
@@ -150,7 +154,11 @@ def _with_birthplace(row: Row, point: Point) -> Row:
 
 
 def _answers(
-    start: Gradients, leaves: list[Leaf], tried: list[Cotangent], main: Cotangent, report: Callable[..., None]
+    start: Gradients,
+    leaves: list[Leaf],
+    tried: list[Cotangent],
+    main: Cotangent,
+    report: Callable[..., None],
 ) -> dict[Leaf, list[Answer]]:
     """Each leaf's answers, up to the first that is final."""
     answers: dict[Leaf, list[Answer]] = {leaf: [] for leaf in leaves}
@@ -160,7 +168,9 @@ def _answers(
             for leaf, answer in _ask(start, leaves, cotangent, cotangent is main):
                 answers[leaf].append(answer)
         except RuleError as error:
-            refusal = f"the rule raised under the cotangent “{cotangent.name}” or a variant: {error}"
+            refusal = (
+                f"the rule raised under the cotangent “{cotangent.name}” or a variant: {error}"
+            )
             for leaf in leaves:
                 answers[leaf].append(Answer(Row("inconclusive", "", hint=refusal)))
         leaves = [leaf for leaf in leaves if not any(answer.is_final for answer in answers[leaf])]

@@ -14,9 +14,9 @@ from jaxnet.check.access.compiled import Function, Program, settings, trace
 from jaxnet.check.access.layout import Leaf, Vector
 from jaxnet.check.access.point import Point, point_as_run, widest_point
 from jaxnet.check.access.pullbacks import as_called, reverse_mode, scalar_function
+from jaxnet.check.engine import PATIENCE
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.slopes import ladder
-from jaxnet.check.engine import PATIENCE
 from jaxnet.core.progress import progress_bar
 from jaxnet.core.trees import Tree, float_info, is_traced, partition, refill
 
@@ -67,7 +67,9 @@ def numerical_grad(
         step = jnp.asarray(eps, x.dtype) if isinstance(x, jax.Array) else x.dtype.type(eps)
         everything, changes = np.arange(x.size), []
         here = function(floats, None) if sides == 1 else None
-        for at in [everything] if is_traced((x, step)) or not x.size else _chunks(everything, ends[-1]):
+        for at in (
+            [everything] if is_traced((x, step)) or not x.size else _chunks(everything, ends[-1])
+        ):
             below = evaluate(leaves, which, at, x[at] - step) if sides == 2 else here
             changes.append(jax.block_until_ready(evaluate(leaves, which, at, x[at] + step) - below))
             report(ends[which] - x.size + at.max(initial=-1) + 1)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxnet.check.engine import PATIENCE
 from jaxnet.check.functions import name_of
 from jaxnet.check.hunting import shapes, values
 from jaxnet.check.hunting.kinds import of_bare_pair, of_function, of_layer, of_objective
@@ -18,7 +19,6 @@ from jaxnet.check.hunting.target import Settings, Target, holds, varies
 from jaxnet.check.hunting.values import Arrays, Candidate
 from jaxnet.check.reports.report import Report, Row, conclude
 from jaxnet.core.layer import Layer
-from jaxnet.check.engine import PATIENCE
 from jaxnet.core.progress import progress_bar
 from jaxnet.core.trees import Tree
 from jaxnet.core.validate import require_count

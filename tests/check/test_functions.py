@@ -8,14 +8,9 @@ from jax.experimental import pallas as pl
 from jax.tree_util import DictKey, SequenceKey
 
 import jaxnet as jn
+from tests.check.rules import with_rule
 
 X = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
-
-
-def with_rule(forward, backward):
-    f = jax.custom_vjp(lambda *args: forward(*args))
-    f.defvjp(lambda *args: (forward(*args), args), lambda args, g: backward(g, *args))
-    return f
 
 
 def sine(factor=1.0):

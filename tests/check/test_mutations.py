@@ -37,15 +37,16 @@ class Mutant(jn.Layer):
         return structure.unflatten(leaves)
 
 
-def cases(quick, *axes):
+def cases(mark, quick, *axes):
     every = [[]]
     for axis in axes:
         every = [[*case, value] for case in every for value in axis]
-    return [pytest.param(*c, marks=() if tuple(c) in quick else pytest.mark.slow) for c in every]
+    return [pytest.param(*c, marks=() if tuple(c) in quick else mark) for c in every]
 
 
 @pytest.mark.parametrize(
-    ("kind", "fault"), cases({("layer_norm", "one entry"), ("max_pool", "shifted")}, DRAW, FAULTS)
+    ("kind", "fault"),
+    cases(pytest.mark.ci, {("layer_norm", "one entry"), ("max_pool", "shifted")}, DRAW, FAULTS),
 )
 def test_a_planted_fault_is_blamed_on_its_leaf(kind, fault):
     seed = list(FAULTS).index(fault) + len(kind)
@@ -69,7 +70,9 @@ INPUTS = [
 
 @pytest.mark.parametrize(
     ("kind", "dtype", "seed"),
-    cases({("max_pool", "float32", 10)}, DRAW, ("float32", "float64"), range(10, 16)),
+    cases(
+        pytest.mark.slow, {("max_pool", "float32", 10)}, DRAW, ("float32", "float64"), range(10, 16)
+    ),
 )
 def test_right_layers_pass_at_many_points(kind, dtype, seed):
     """17 kinds, 2 dtypes, 6 shapes and settings, and 5 inputs make 1,020 cases."""

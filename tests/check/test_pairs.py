@@ -4,6 +4,7 @@ import jax
 import pytest
 
 import jaxnet as jn
+from experiments.checkers.kernels import KERNELS
 from experiments.checkers.rules import PAIRS, opaque
 
 QUICK = {
@@ -25,7 +26,7 @@ QUICK = {
             dtype,
             hidden,
             id=f"{pair.name}-{dtype}-{'opaque' if hidden else 'plain'}",
-            marks=() if (pair.name, dtype, hidden) in QUICK else pytest.mark.slow,
+            marks=() if (pair.name, dtype, hidden) in QUICK else pytest.mark.ci,
         )
         for pair in PAIRS
         for dtype in ("float32", "float64")
@@ -43,6 +44,16 @@ def test_tells_the_wrong_rule_from_the_right_one(pair, dtype, hidden):
     finally:
         jax.config.update("jax_enable_x64", False)
     assert tuple(row.path[0].idx for row in wrong.rows if row.verdict == "wrong") == pair.faulty
-    # Rounding can hide a slope from finite differences, if float32 is all that they have.
-    blind = hidden and dtype == "float32"
-    assert right.verdict in (("ok", "inconclusive") if blind else ("ok",)), right
+    assert right.verdict == "ok", right
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("pair", KERNELS, ids=lambda pair: pair.name)
+def test_tells_half_precision_kernels_apart(pair, dtype):
+    wrong, right = (
+        jn.check_vjp(f, *args, raises=False)
+        for f, args in (pair.build(bug, dtype) for bug in (True, False))
+    )
+    assert tuple(row.path[0].idx for row in wrong.rows if row.verdict == "wrong") == pair.faulty
+    assert right.verdict == "ok", right

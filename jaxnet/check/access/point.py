@@ -182,13 +182,13 @@ def _is_same_function(as_run: Point, wide: Point, retraced: bool) -> bool:
         return bool(np.isfinite(wide.y[np.isfinite(as_run.y)]).all())
     untouched = wide.compiled.function.jaxpr is None and wide.compiled.eps >= as_run.compiled.eps
     share = as_run.compiled.eps**0.5
-    return not (untouched or _rounds_inside(as_run, wide)) and all(
+    return not (untouched or rounds_inside(as_run, wide)) and all(
         np.allclose(as_run.y[a.span], wide.y[a.span], 0, share * largest_finite(wide.y[a.span]))
         for a in ours
     )
 
 
-def _rounds_inside(as_run: Point, wide: Point) -> bool:
+def rounds_inside(as_run: Point, wide: Point) -> bool:
     """Whether untraced code returns wide numbers that it has computed in a narrower dtype.
 
     Its output then stands still over a very small step, or else moves by fits and starts.

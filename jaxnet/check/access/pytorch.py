@@ -24,7 +24,9 @@ def has_tensors(tree: Tree) -> bool:
 
 def float_part(tree: Tree) -> Tree:
     """The tree with only its float tensors and arrays."""
-    return partition(_plain(tree), lambda leaf: _is_float(leaf) if is_tensor(leaf) else is_inexact(leaf))[0]
+    return partition(
+        _plain(tree), lambda leaf: _is_float(leaf) if is_tensor(leaf) else is_inexact(leaf)
+    )[0]
 
 
 def to_arrays(tree: Tree) -> Tree:

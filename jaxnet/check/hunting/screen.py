@@ -69,9 +69,10 @@ _Run = tuple[Callable[..., tuple[Vector, Vector, Vector]], float, Layout]
 
 def _fused(compiled: Compiled) -> _Run | None:
     """One compiled program, if all three can be traced."""
-    function, rule = compiled.function.jaxpr, compiled.rule and compiled.rule.jaxpr
+    function: Any = compiled.function.jaxpr
+    rule = compiled.rule and compiled.rule.jaxpr
     with optional("a fused screen"):
-        wide = compiled.widened(None, np.float64)
+        wide: Any = compiled.widened(None, np.float64)
         programs = [jaxpr_as_fun(jaxpr) for jaxpr in (function, rule, wide.function.jaxpr)]
         inputs, outputs = compiled.inputs, Layout(function.out_avals)
         precise = Layout(wide.function.jaxpr.out_avals)

@@ -133,7 +133,8 @@ def _special_sizes(target: Target, found: Candidate, free: Sequence[Dimension]) 
         ends = ((int(b), int(-(-size // b) * b)) for b in BLOCKS if size % b and b < 2 * size)
         block, end = next(((b, end) for b, end in ends if not fails_at(dimension, end)), (0, 0))
         if block > 2 and fails_at(dimension, end + 1) and not fails_at(dimension, end + block):
-            yield f"axis {axis} of {target.labels[array]} is not a multiple of {block}, from {size} on"
+            name = f"axis {axis} of {target.labels[array]}"
+            yield f"{name} is not a multiple of {block}, from {size} on"
             return
     pairs = zip(target.labels, shapes, usual, strict=True)
     yield ", ".join(f"{label} has shape {new}" for label, new, old in pairs if new != old)
@@ -171,7 +172,7 @@ def _ranks(arrays: Arrays) -> list[int]:
 
 def _rounded(array: np.ndarray, digits: int) -> np.ndarray:
     if array.dtype.kind == "c":
-        return _rounded(array.real, digits) + 1j * _rounded(array.imag, digits)
+        return np.asarray(_rounded(array.real, digits) + 1j * _rounded(array.imag, digits))
     return np.reshape([float(f"{float(v):.{digits}g}") for v in array.flat], array.shape).astype(
         array.dtype
     )

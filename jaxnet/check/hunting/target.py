@@ -76,7 +76,7 @@ class Target:
         return tuple(refill(self.args, leaves))
 
     def accepts(self, shapes: Shapes) -> bool:
-        """Whether the function and its rule take these shapes. If they can be traced, none is run."""
+        """Whether the function and its rule take these shapes. A trace tells, if there is one."""
         if shapes not in self._accepted:
             self._accepted[shapes] = False
             with optional("one shape"):

@@ -89,7 +89,7 @@ def thresholds_in(programs: Sequence[jaxprs.Jaxpr]) -> list[float]:
         inner = jaxprs.body(equation)
         names = [e.primitive.name for e in (jaxprs.equations(inner) if inner else [equation])]
         for atom in equation.invars if set(names).intersection(_BRANCHES) else ():
-            if isinstance(atom, core.Literal) and is_inexact(atom.aval) and not atom.aval.shape:
+            if isinstance(atom, core.Literal) and is_inexact(atom.aval) and not np.ndim(atom.val):
                 found[abs(complex(atom.val))] = None
     return [value for value in found if 0 < value < np.inf][:MOST_THRESHOLDS]
 

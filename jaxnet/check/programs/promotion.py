@@ -48,7 +48,7 @@ def is_sampler(equation: Equation) -> bool:
 def constants_eps(jaxpr: Jaxpr) -> float:
     """The precision of the coarsest constant that may have been rounded, as 0.1 is and 3 is not."""
     atoms = (atom for equation in equations(jaxpr) for atom in equation.invars)
-    floats = [a for a in atoms if isinstance(a, core.Literal) and is_inexact(a.aval)]
+    floats: list[Any] = [a for a in atoms if isinstance(a, core.Literal) and is_inexact(a.aval)]
     rounded = (
         a for a in floats if np.any(np.frexp(np.abs(np.complex128(a.val)))[0] * _SIMPLE % 1 > 0)
     )

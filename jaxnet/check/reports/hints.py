@@ -35,16 +35,10 @@ def hint(evidence: Evidence, batch_size: int | None) -> str:
     if evidence.finding.reason:
         return evidence.finding.reason
     words = next(filter(None, (test(evidence) for test in tests)), "")
-    only_as_run = evidence.gradients.formula is not evidence.gradients.as_run
-    if (
-        only_as_run
-        and evidence.run
-        and not evidence.run.variant
-        and not words.startswith("precision")
-    ):
-        return f"the formula is right in {evidence.gradients.formula.x.dtype}, but not in {evidence.leaf.dtype}" + (
-            words and f": {words}"
-        )
+    formula, run = evidence.gradients.formula, evidence.run
+    if run and not run.variant and formula is not evidence.point and "precision" not in words:
+        start = f"the formula is right in {formula.x.dtype}, but not in {evidence.leaf.dtype}"
+        return f"{start}: {words}" if words else start
     return words
 
 
@@ -54,7 +48,7 @@ def _not_linear(e: Evidence) -> str:
     if variant.rule:
         return f"the rule is right for a cotangent, but not when that one comes {variant.name}"
     weight, part = variant.terms[0]
-    if np.array_equal(e.rule(part), e.gradients.hand[e.leaf.span]):
+    if all(np.array_equal(e.rule(c), e.gradients.hand[e.leaf.span]) for c in (part, 2 * part)):
         return _IGNORED
     how = "gives NaN or infinity" if not np.isfinite(e.values).all() else "goes wrong"
     if np.isfinite(e.values).all() and abs(e.finding.hand) < abs(e.finding.numeric.centre):

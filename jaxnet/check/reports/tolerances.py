@@ -39,26 +39,31 @@ def of_solver(
     if not (suspects and solvers.may_be_a_solver(gradients)):
         return {}
     unseen = UNSEEN if gradients.wide.compiled.function.jaxpr else 0
-    jumps = {leaf: solvers.roughness(gradients, leaf) for leaf in suspects}
+    # Far away a solver may be much rougher, which is evidence enough for a small miss only.
+    wanted = {leaf: miss(leaf) / MARGIN * (miss(leaf) <= LOOSEST) for leaf in suspects}
+    jumps = {leaf: solvers.roughness(gradients, leaf, wanted[leaf]) for leaf in suspects}
     limits = {leaf: max(MARGIN * sum(jumps[leaf]), unseen) for leaf in suspects}
     near = [leaf for leaf in suspects if miss(leaf) <= limits[leaf]]
     return {
-        leaf: _held_to(row, min(MARGIN * jumps[leaf][0], LOOSEST))
+        leaf: _held_to(row, miss(leaf), min(MARGIN * jumps[leaf][0], LOOSEST))
         for leaf, row in zip(near, again(near, GROSS), strict=True)
         if row.verdict != "ok" or row.error <= limits[leaf]
     }
 
 
-def _held_to(row: Row, tolerance: float) -> Row:
+def _held_to(row: Row, miss: float, tolerance: float) -> Row:
     if row.verdict != "ok":
         return row
-    row = replace(row, bound=max(row.resolution, abs(row.hand - row.numeric)))
+    error = max(row.error, miss)
+    resolution = max(row.resolution, error * row.scale)
+    bound = max(resolution, abs(row.hand - row.numeric))
+    row = replace(row, error=error, resolution=resolution, bound=bound)
     excuses = tuple("solver's tolerance" if name == "rtol" else name for name in row.excuses)
     if row.error <= tolerance:
         return replace(row, excuses=excuses)
     hint = (
-        f"the program's own slope is rough, as a solver's is, and the rule agrees with it to "
-        f"{row.error:.0e}, which may be its tolerance. Tighten it, or accept this "
+        f"the program seems to iterate to a tolerance, and the rule agrees with it to "
+        f"{row.error:.0e}, which may be that tolerance. Tighten it, or accept this "
         f"with rtol={rounded_up(2 * _share(row)):g}"
     )
     return replace(row, verdict="inconclusive", formula="inconclusive", hint=hint, excuses=())

@@ -20,6 +20,9 @@ FINEST_STAIRS = 1e-5
 """Stairs this much narrower than the input are no feature, but what is left of a tolerance."""
 
 
+HIDDEN_ROUNDING = 1000
+"""How much more than its output a function may round inside, as seen by the finest steps."""
+
 NEAR = 0.01
 """A loop in Python may never end far from the point, so steps go beyond this only if need be."""
 
@@ -56,7 +59,9 @@ class Measurement:
         moves, change = self.first_moves, self.line.change
         if len(moves) < 2 or not self.samples.still[:, 0].all():
             return False
-        return all(np.array_equal(change(t)[0], change(t * (1 + FINEST_STAIRS))[0]) for t in moves)
+        pairs = ((change(t), change(t * (1 + FINEST_STAIRS))) for t in moves)
+        least = HIDDEN_ROUNDING * self.samples.rounding
+        return all(abs(a[1]) > least and np.array_equal(a[0], b[0]) for a, b in pairs)
 
     @property
     def is_terraced(self) -> bool:

@@ -6,9 +6,9 @@ and its trusted gradient, so a rule never sets its own tolerance.
 
 import numpy as np
 
-from jaxnet.check.access.compiled import DOUBLE
+from jaxnet.check.access.compiled import DOUBLE, SINGLE
 from jaxnet.check.access.layout import Vector
-from jaxnet.check.verdicts.gradients import Gradients, slack
+from jaxnet.check.verdicts.gradients import Gradients, largest, slack
 
 ROUNDINGS = 4
 """How many roundings of a leaf's largest entry a small one may be off by."""
@@ -30,11 +30,12 @@ def saturation(gradients: Gradients, eps: float) -> Vector:
     """
     reach, steepest = STEEPER * gradients.scale, np.zeros(len(gradients.scale))
     for shrink in SHRINKS:
-        slope = np.nan_to_num(np.abs(gradients.nearby(shrink * gradients.guide.x)), posinf=0)
+        slope = largest(gradients.nearby(shrink * gradients.guide.x, c) for c in gradients.likes(2))
         peak = shrink * slope > reach
         reach, steepest = np.where(peak, shrink * slope, reach), np.where(peak, slope, steepest)
     hidden = gradients.resolvable > ROUNDINGS * gradients.scale
-    lost = np.minimum(gradients.resolvable, STEEP_ROUNDINGS * steepest)
+    roundings = ROUNDINGS if eps <= SINGLE else 1  # half precision has no more to spare
+    lost = np.minimum(roundings * gradients.resolvable, STEEP_ROUNDINGS * steepest)
     return np.where(hidden & ~peak, eps * lost, 0)  # a slope that still grows is a pole's
 
 

@@ -165,7 +165,7 @@ class AsRun:
 
     @cached_property
     def _underflow(self) -> Vector:
-        """What falls below the smallest normal number may be flushed to 0, though not in float16."""
+        """What is below the smallest normal number may be flushed to 0, though not in float16."""
         inputs = self.formula.gradients.as_run.compiled.inputs
         floor = inputs.spacing(np.zeros(inputs.size))
         for leaf in inputs.leaves if self._weight <= 1 else ():

@@ -14,7 +14,7 @@ from jaxnet.check.access.compiled import SINGLE
 from jaxnet.check.access.layout import Vector, length
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.slopes import ladder
-from jaxnet.check.slopes.measure import FINEST_STAIRS, Measurement
+from jaxnet.check.slopes.measure import FINEST_STAIRS, HIDDEN_ROUNDING, Measurement
 from jaxnet.check.verdicts.gradients import Gradients, slack
 from jaxnet.check.verdicts.kinks import Neighbourhood
 from jaxnet.check.verdicts.table import Interval, Verdict, Witnesses, decide
@@ -27,9 +27,6 @@ INNER = np.array([-1 / 8, 1 / 8, -1 / 512, 1 / 512]) / SAMPLES
 
 ABOVE_ROUNDING = 16
 """A kink in one output is real if it is this many times that output's rounding."""
-
-HIDDEN_ROUNDING = 1000
-"""How much more than its output a function may round inside, as seen by the finest steps."""
 
 
 @dataclass(frozen=True)

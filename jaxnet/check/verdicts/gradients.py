@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from itertools import chain
+from itertools import chain, cycle, islice
 
 import numpy as np
 
@@ -106,17 +106,23 @@ class Gradients:
         signed = (self.nearby(None, signs * self.wide.cotangent) for signs in self.signs)
         return largest(chain([self.autodiff, self.claimed], signed))  # autodiff may be blind
 
+    @property
+    def step(self) -> float:
+        """A share of x wide enough for noise not to count, and for a saturated slope to change."""
+        return max(slack(self.guide.compiled.eps), 4 * SINGLE)
+
     @cached_property
     def sensitivity(self) -> Vector:
         """How fast each entry changes as the inputs change in proportion, kinks aside."""
-        step = slack(self.guide.compiled.eps)  # wide enough for a rule's own noise not to count
+        step = self.step
 
-        def change(offset: Vector) -> Vector:
-            near, far = (self.nearby(self.guide.x + k * offset) for k in (1, 2))
+        def change(offset: Vector, cotangent: Vector) -> Vector:
+            near, far = (self.nearby(self.guide.x + k * offset, cotangent) for k in (1, 2))
             return np.asarray(np.abs(far - near))
 
         offsets = (step * self.guide.nudge(self.rng) for _ in range(DRAWS))
-        return largest(np.fmin(change(offset), change(-offset)) for offset in offsets) / step
+        pairs = zip(offsets, self.likes(DRAWS), strict=True)
+        return largest(np.fmin(change(a, c), change(-a, c)) for a, c in pairs) / step
 
     @cached_property
     def autodiff_loss(self) -> Vector | None:
@@ -129,7 +135,8 @@ class Gradients:
             return largest(np.fmin(self._roughness(a), self._roughness(-a)) for a in steps)
         offsets = [0, *(2 * as_run.compiled.eps * as_run.nudge(self.rng) for _ in range(DRAWS))]
         points = (as_run.compiled.inputs.rounded(as_run.x + offset) for offset in offsets)
-        return largest(as_run.gradient(plain, x) - self.nearby(x) for x in points)
+        pairs = zip(points, self.likes(DRAWS + 1), strict=True)
+        return largest(as_run.gradient(plain, x, c) - self.nearby(x, c) for x, c in pairs)
 
     @cached_property
     def resolvable(self) -> Vector:
@@ -194,12 +201,13 @@ class Gradients:
 
     @cached_property
     def signs(self) -> list[Vector]:
-        """Random signs for the outputs, if there are several."""
-        size = len(self.wide.y)
-        return [
-            1 - 2 * self.rng.integers(2, size=size, dtype=np.int8)
-            for _ in range(DRAWS * (size > 1))
-        ]
+        """Random signs for the outputs, half of each, if there are several outputs."""
+        halves = np.resize(np.int8([1, -1]), len(self.wide.y))
+        return [self.rng.permuted(halves) for _ in range(DRAWS * (len(halves) > 1))]
+
+    def likes(self, count: int) -> Iterator[Vector]:
+        """The cotangent and others of its size, since terms may cancel under this one alone."""
+        return (sign * self.wide.cotangent for sign in islice(cycle([1, *self.signs]), count))
 
     def _roughness(self, offset: Vector) -> Vector:
         """A third difference, all on one side of the point, since it may be a kink."""

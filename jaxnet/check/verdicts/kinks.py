@@ -43,7 +43,7 @@ class Neighbourhood:
         low, high = self._box
         if not (jumps := self._gaps(low, high)).any():
             return jumps
-        drift = self.gradients.sensitivity * slack(self.gradients.guide.compiled.eps)
+        drift = self.gradients.sensitivity * self.gradients.step
         return np.asarray(jumps & (high - low > FEW * drift))
 
     @cached_property

@@ -5,15 +5,22 @@ from math import comb
 import numpy as np
 
 from jaxnet.check.access.compiled import DOUBLE, Compiled, Program
-from jaxnet.check.access.layout import Leaf, length
+from jaxnet.check.access.layout import Leaf, Vector, largest_finite, length
+from jaxnet.check.access.point import rounds_inside
 from jaxnet.check.programs import jaxprs, loops
 from jaxnet.check.programs.promotion import is_sampler
 from jaxnet.check.slopes.differences import Line
 from jaxnet.check.slopes.probes import probes
 from jaxnet.check.verdicts.gradients import Gradients
 
-SHARES = np.linspace(-0.6, 0.6, 49)
-"""Where along a probe the slope is watched: far enough for the count of iterations to change."""
+SHARES = np.linspace(-1, 1, 32)
+"""Where along a probe the slope is watched, as shares of the reach. 0 may be a kink."""
+
+REACHES = (0.15, 0.6)
+"""How far to look for a change in the count of iterations. The nearest says the most."""
+
+SMOOTH = 1e-6
+"""A slope that jumps by less than this has not met such a change."""
 
 ORDER = 8
 """Differences of this order leave nothing of a smooth slope, and magnify a jump."""
@@ -33,6 +40,7 @@ def may_be_a_solver(gradients: Gradients) -> bool:
     """Whether the function or its rule is seen to iterate, or might do so unseen."""
     compiled = gradients.wide.compiled
     unseen = compiled.function.jaxpr is None and compiled.eps == DOUBLE
+    unseen = unseen and not rounds_inside(gradients.as_run, gradients.wide)
     return (
         unseen
         or loops.iterates(compiled.function.jaxpr)
@@ -40,26 +48,32 @@ def may_be_a_solver(gradients: Gradients) -> bool:
     )
 
 
-def roughness(gradients: Gradients, leaf: Leaf) -> tuple[float, float]:
+def roughness(gradients: Gradients, leaf: Leaf, wanted: float) -> tuple[float, float]:
     """How much the function's slope jumps about, and its rule's, as shares of the leaf's gradient.
 
     A solver's slope jumps wherever it takes one step more, by about as much as it is off. At a
-    kink the rule jumps with it, and that does not count.
+    kink the rule jumps with it, and that does not count. It looks further away only while the
+    function's jumps are less than `wanted`, or if there are none.
     """
+    found = 0.0, 0.0
+    # A loop in Python may never end far from the point.
+    for reach in REACHES if gradients.wide.compiled.function.jaxpr else REACHES[:1]:
+        if found[0] < max(wanted, SMOOTH):
+            found = max(found, _jumps(gradients, leaf, reach * SHARES))
+    return found
+
+
+def _jumps(gradients: Gradients, leaf: Leaf, places: Vector) -> tuple[float, float]:
     point, rule = gradients.wide, gradients.formula
     entries, step = leaf.entries[point.sizes[leaf.span] > 0], point.compiled.eps**0.4
-    jumps, shares = (
-        [],
-        SHARES if point.compiled.function.jaxpr else SHARES / 4,
-    )  # its loop is unbounded
+    jumps = []
     for direction in probes(point, entries, gradients.claimed, gradients.rng):
         line = Line(point, direction, gradients.claimed)
-        places = (rule.compiled.inputs.rounded(line.position(t)) for t in shares)
-        claimed = [direction.dot(rule.gradient(rule.compiled.rule, x)) for x in places]
-        slopes = [line.central(step, around=t) for t in shares]
-        own, rules = np.diff([slopes, claimed], ORDER)
+        points = (rule.compiled.inputs.rounded(line.position(t)) for t in places)
+        claimed = [direction.dot(rule.gradient(rule.compiled.rule, x)) for x in points]
+        own, rules = np.diff([[line.central(step, around=t) for t in places], claimed], ORDER)
         erratic = np.abs(own - rules) > np.abs(own) / 4
-        found = [np.abs(s[erratic & np.isfinite(s)]).max(initial=0) for s in (own, rules)]
+        found = [largest_finite(changes[erratic]) for changes in (own, rules)]
         jumps.append(np.divide(found, length(direction.values)))
     # One probe alone may meet no jump, or stray to where the solver breaks down.
     own, rules = np.median(jumps, 0) / comb(ORDER - 1, ORDER // 2) / gradients.level[leaf.span][0]

@@ -1,0 +1,150 @@
+"""The decision table, and each excuse: where it applies, and a fault that it must not hide."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxnet as jn
+from jaxnet.check.verdicts.table import Interval, Witnesses, decide
+from tests.check.rules import normal, report, row, with_rule
+
+NEAR, FAR, WIDE = Interval(1, 0.1), Interval(2, 0.1), Interval(1.5, 1)
+
+
+@pytest.mark.parametrize(
+    ("autodiff", "differences", "verdict"),
+    [
+        (NEAR, NEAR, "ok"),
+        (None, NEAR, "ok"),
+        (FAR, NEAR, "ok"),
+        (FAR, WIDE, "wrong"),
+        (NEAR, FAR, "wrong"),
+        (None, FAR, "wrong"),
+        (NEAR, None, "ok"),
+        (FAR, None, "inconclusive"),
+        (None, None, "inconclusive"),
+    ],
+)
+def test_the_table(autodiff, differences, verdict):
+    assert decide(Witnesses(NEAR, autodiff, differences)) == verdict
+
+
+def pointwise(value, slope):
+    return with_rule(value, lambda g, x: (g * slope(x),))
+
+
+def bisected(a, steps):
+    def halve(i, y):
+        return y + jnp.where(jnp.exp(y) < a, 1, -1) * jnp.asarray(0.5, a.dtype) ** i
+
+    return jax.lax.fori_loop(0, steps, halve, 0 * a)
+
+
+def median(paid):
+    return with_rule(lambda x: jnp.sort(x)[1], lambda g, x: (g * jnp.array(paid),))
+
+
+def softmax(factor):
+    def backward(g, x):
+        p = jax.nn.softmax(x)
+        return (factor * p * (g - (p * g).sum()),)
+
+    return with_rule(jax.nn.softmax, backward)
+
+
+def logistic(x):
+    return 1 / (1 + jnp.exp(-x))
+
+
+# excuse: (the right rule, the wrong one, the point)
+CASES = {
+    "kink": (
+        pointwise(jnp.abs, lambda x: -0.3),
+        pointwise(jnp.abs, lambda x: -1.3),
+        jnp.zeros(()),
+    ),
+    "kink in each output": (
+        pointwise(lambda x: jnp.maximum(x, 0), lambda x: jnp.arange(8) % 2),
+        pointwise(lambda x: jnp.maximum(x, 0), lambda x: jnp.arange(8) % 3),
+        jnp.zeros(8),
+    ),
+    "kinks that meet": (median([0.0, 1, 0]), median([0.0, 2, -1]), jnp.ones(3)),
+    "ripple": (
+        pointwise(jnp.sin, jnp.cos),
+        pointwise(jnp.sin, lambda x: jnp.cos(x) * jnp.array([1, 0.9])),
+        jnp.array([1e20, 0.5]),
+    ),
+    "stairs": (
+        pointwise(lambda x: jnp.round(x, 3), lambda x: 0),
+        pointwise(lambda x: jnp.round(x, 3), lambda x: 3),
+        normal(3),
+    ),
+    "autodiff refuted": (
+        pointwise(lambda a: bisected(a, 40), lambda a: 1 / a),
+        pointwise(lambda a: bisected(a, 40), lambda a: 0),
+        jnp.array([1.7, 0.6]),
+    ),
+    "saturation": (
+        pointwise(logistic, lambda x: logistic(x) * (1 - logistic(x))),
+        pointwise(logistic, lambda x: -logistic(x) * (1 - logistic(x))),
+        jnp.linspace(6, 9, 5, dtype=jnp.bfloat16),
+    ),
+    "zero gradient": (
+        with_rule(lambda x: jnp.cos(x) ** 2 + jnp.sin(x) ** 2, lambda g, x: (0 * g,)),
+        with_rule(lambda x: jnp.cos(x) ** 2 + jnp.sin(x) ** 2, lambda g, x: (1e-4 * g,)),
+        normal(30),
+    ),
+    "autodiff loses as much": (softmax(1), softmax(0.9), jnp.array([9.0, 0, 1])),
+    "conditioning": (
+        pointwise(jax.nn.logsumexp, lambda x: jnp.exp(x - jax.nn.logsumexp(x))),
+        pointwise(jax.nn.logsumexp, lambda x: jnp.exp(x - jax.nn.logsumexp(x) + 0.1)),
+        30_000 + normal(5),
+    ),
+}
+
+
+@pytest.mark.parametrize("excuse", CASES)
+def test_an_excuse_is_named_and_hides_no_fault(excuse):
+    right, wrong, x = CASES[excuse]
+    found = row(right, x)
+    assert found.verdict == "ok"
+    assert excuse in found.excuses
+    assert excuse in str(jn.Report((found,)))
+    assert row(wrong, x).verdict == "wrong"
+
+
+def test_a_plain_rule_needs_no_excuse():
+    assert row(pointwise(jnp.sin, jnp.cos), normal(7)).excuses == ()
+
+
+def in_numpy(f, slope, x):
+    return jn.check_rule(f, lambda dy, x: slope(dy, np.asarray(x)), x, raises=False).rows[0]
+
+
+def test_a_kink_too_near_to_resolve():
+    def hinge(x):
+        return np.float32(np.maximum(x - 1, 0)).sum() + np.float32(1)
+
+    x = np.float32([1 + 2e-5, 3])
+    assert in_numpy(hinge, lambda dy, x: dy * (x > 1), x).verdict == "ok"
+    assert in_numpy(hinge, lambda dy, x: dy * (x > 1) * np.float32([3, 1]), x).verdict == "wrong"
+
+
+@pytest.mark.parametrize(("steps", "verdict"), [(9, "inconclusive"), (30, "wrong")])
+def test_zeros_through_a_search_are_no_evidence(steps, verdict):
+    assert report(lambda a: bisected(a, steps), jnp.array([1.3, 2.9])).verdict == verdict
+
+
+def test_nor_is_a_slope_that_leaves_a_search_out():
+    assert report(lambda a: a + bisected(a, 30), jnp.array([1.3, 2.9])).verdict == "wrong"
+
+
+def test_a_step_function_in_numpy_has_no_slope():
+    x = np.linspace(-4.1, 4.3, 200)
+    assert in_numpy(np.floor, lambda dy, x: 0 * dy, x).excuses == ("stairs",)
+
+
+def test_ties_that_only_rounding_makes():
+    x = jnp.array([[0.5, 0.53125, -3], [1, 0, -1]], jnp.bfloat16)  # 64.5 and 64.53 round alike
+    assert "kink nearby" in row(lambda x: (x + 64).max(1), x).excuses
