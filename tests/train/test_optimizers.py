@@ -45,7 +45,7 @@ ORDINARY = {
     for name, make in vars(module).items()
     if inspect.isfunction(make)
     and "learning_rate" in inspect.signature(make).parameters
-    and not name.startswith("scale_by")
+    and not name.startswith(("_", "scale_by"))
     and name not in ("dpsgd", "schedule_free", "sophia")
 }
 

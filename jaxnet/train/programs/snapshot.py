@@ -22,7 +22,7 @@ import numpy as np
 LIBRARIES = frozenset(
     {"chex", "equinox", "flax", "jax", "jaxlib", "jaxnet", "ml_dtypes", "numpy", "optax", "scipy"}
     | {"_operator", "abc", "builtins", "collections", "dataclasses", "functools", "itertools"}
-    | {"math", "operator", "typing"}
+    | {"math", "operator", "reprlib", "typing"}
 )
 """Packages whose modules and classes are taken to stay as they are."""
 
@@ -114,7 +114,7 @@ def _opened_function(function: types.FunctionType) -> tuple[Any, Iterable[Any]] 
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     parts = [code, *(function.__closure__ or ()), *defaults, *vars(function).values()]
     module = scope.get("__name__", "")
-    if _in_library(module) or module in sys.stdlib_module_names - {"__main__"}:
+    if _in_library(module):
         is_top_level = getattr(sys.modules.get(module), code.co_name, None) is function
         return (id(function), ()) if is_top_level else ("function", parts)
     names = _global_names(code)
