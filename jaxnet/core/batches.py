@@ -38,6 +38,11 @@ def scan_batches(
     return carry, jax.tree.map(lambda *rows: jnp.concatenate(rows), *parts)
 
 
-def slice_rows(data: Tree, start: Array | int, length: int) -> Tree:
-    """`length` consecutive examples."""
-    return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, length), data)
+def slice_rows(data: Tree, start: Array | int, count: int) -> Tree:
+    """`count` consecutive examples."""
+    return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, count), data)
+
+
+def count_rows(data: Tree) -> int:
+    """The length of the leading axis, in arrays or shapes that are known to share it."""
+    return int(jax.tree.leaves(data)[0].shape[0])

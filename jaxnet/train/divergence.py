@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnet.check.finite import births_in_gradient, births_in_results
+from jaxnet.core.batches import count_rows
 from jaxnet.core.layer import Mode, Params
 from jaxnet.core.trees import Tree, all_finite
 from jaxnet.objective import Batch
@@ -39,12 +40,15 @@ class _Failure(NamedTuple):
     last_loss: float  # the latest that was finite
 
 
-def diagnose(plan: Plan, start: Run, last: Progress, source: Source) -> Diagnosis | None:
+def diagnose(
+    plan: Plan, start: Run, last: Progress, source: Source, skips: bool = True
+) -> Diagnosis | None:
     """Take the epoch after `last` again, step by step. Data that is to blame raises an error.
 
     There is no diagnosis if it stays finite this time, as other rounding or a random stream may.
+    Unless `skips`, a batch that the optimiser skips is a failure too.
     """
-    if (failure := _first_failure(plan, last, source)) is None:
+    if (failure := _first_failure(plan, last, source, skips)) is None:
         return None
     model, run, batch, mode = plan.model, failure.before, failure.batch, step_mode(failure.before)
     _blame_data(model, run, batch, source)
@@ -82,13 +86,13 @@ def diagnose(plan: Plan, start: Run, last: Progress, source: Source) -> Diagnosi
     return Diagnosis(cause, step, rows, place, account)
 
 
-def _first_failure(plan: Plan, last: Progress, source: Source) -> _Failure | None:
+def _first_failure(plan: Plan, last: Progress, source: Source, skips: bool) -> _Failure | None:
     step, run = Compiled(_step, plan), last.run
     last_loss = float(last.history.loss[-1]) if len(last.history.loss) else 0.0
     for batch, rows in _batches(plan, run, source):
         after, loss, sound = step(run, batch)
         last_loss = float(loss) if np.isfinite(loss) else last_loss
-        if not sound:
+        if not (sound and (skips or np.isfinite(loss))):
             return _Failure(run, after, batch, rows, abs(last_loss))
         run = after
     return None
@@ -99,7 +103,7 @@ def _batches(plan: Plan, run: Run, source: Source) -> Iterator[tuple[Batch, np.n
     first = 0
     for piece in source.pieces(plan, run):
         for step in range(piece.steps):
-            count = len(jax.tree.leaves(batch := piece.batch(step))[0])
+            count = count_rows(batch := piece.batch(step))
             yield batch, first + np.arange(count) if piece.rows is None else piece.rows[step]
             first += count
 
@@ -109,7 +113,7 @@ def _blame_data(model: Model, run: Run, batch: Batch, source: Source) -> None:
     if may_be_non_finite(model.inputs(name, batch)):
         for part, _ in source.parts(BATCH_SIZE, int(run.epoch)):
             require_finite_inputs(name, jax.device_put(model.inputs(name, part)), False, first)
-            first += len(jax.tree.leaves(part)[0])
+            first += count_rows(part)
     explain_non_finite(name, model, run.params, batch, step_mode(run))
 
 

@@ -42,6 +42,7 @@ class DivergenceError(FloatingPointError):
         epoch: The epoch in which it happened, counted from 1.
         run: The run after the last finite epoch.
         history: The history up to there.
+        best: Under early stopping, the best run so far.
         step: The update that failed, counted from 1 over the whole run. It and the rest are None
             if the epoch stayed finite when it was taken again.
         cause: `"blow-up"` for a loss that grew until it overflowed, or else what was first not
@@ -51,8 +52,15 @@ class DivergenceError(FloatingPointError):
         place: The layer and the line at which the NaN was born, or the leaf that it is in.
     """
 
-    def __init__(self, run: Run, history: History, diagnosis: Diagnosis | None = None) -> None:
-        super().__init__(run, history, diagnosis)
+    def __init__(
+        self,
+        run: Run,
+        history: History,
+        diagnosis: Diagnosis | None = None,
+        best: Run | None = None,
+    ) -> None:
+        super().__init__(run, history, diagnosis, best)
+        self.best = best
         self.run, self.history, self.epoch = run, history, int(run.epoch) + 1
         found: Sequence[Any] = diagnosis or [None] * len(Diagnosis._fields)
         self.cause, self.step, self.examples, self.place, self._account = found
@@ -85,11 +93,12 @@ class Interrupted(KeyboardInterrupt):
     Attributes:
         run: The run after the last finished epoch.
         history: The history up to there.
+        best: Under early stopping, the best run so far.
     """
 
-    def __init__(self, run: Run, history: History) -> None:
-        super().__init__(run, history)
-        self.run, self.history = run, history
+    def __init__(self, run: Run, history: History, best: Run | None = None) -> None:
+        super().__init__(run, history, best)
+        self.run, self.history, self.best = run, history, best
 
     def __str__(self) -> str:
         return (

@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxnet.core.arrays import as_arrays
-from jaxnet.core.batches import scan_batches, slice_rows
+from jaxnet.core.batches import count_rows, scan_batches, slice_rows
 from jaxnet.core.layer import Layer, Mode, Params
 from jaxnet.core.trees import Tree, is_inexact, is_traced
 from jaxnet.core.validate import count_examples, require_count, require_finite
@@ -137,7 +137,7 @@ class Evaluation:
         for part, size in self._source.parts(self._size, epoch):
             tally = self._tally(params, self._placed(part, first), size, mode, first)
             total = jax.device_get(tally).after(total)
-            first += len(jax.tree.leaves(part)[0])
+            first += count_rows(part)
         assert total is not None
         if not total.weight:
             raise ValueError(f"{self._source.name}: the weights are all 0, expected some above 0")

@@ -1,7 +1,9 @@
 """Many epochs of descent, with progress, checkpoints and a clean stop."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from os import PathLike
 
 import numpy as np
@@ -15,7 +17,7 @@ from jaxnet.objective import Batch
 from jaxnet.train.checkpoints.disk import local_path
 from jaxnet.train.checkpoints.folder import Checkpoint
 from jaxnet.train.checkpoints.identity import Identity
-from jaxnet.train.data.opening import open_data, require_rereadable
+from jaxnet.train.data.opening import open_data, require_rereadable, require_same_columns
 from jaxnet.train.data.source import Source
 from jaxnet.train.data.stream import Stream
 from jaxnet.train.descent import Descent, require_run
@@ -27,7 +29,7 @@ from jaxnet.train.interrupt import deferred_interrupt
 from jaxnet.train.metrics import Metric
 from jaxnet.train.models import as_model
 from jaxnet.train.optimizers import require_fit_for_mini_batches
-from jaxnet.train.programs.cache import Compiled, specs
+from jaxnet.train.programs.cache import Compiled, distrust_snapshots, specs
 from jaxnet.train.run import History, Progress, Run
 from jaxnet.train.steps import Plan, take_step
 from jaxnet.train.stopping import EarlyStopping
@@ -100,16 +102,16 @@ def fit(
     if stop:
         stop.require_column(blank.columns)
 
-    def train_again(run: Run, epochs: int) -> Progress:
-        trainer = Trainer(plan, Progress(run, blank), source, held, mesh)
-        while trainer.finished < epochs and not trainer.diverged:
-            trainer.advance(1)
-        return trainer.progress()
+    def train_again(version: int, run: Run) -> Trainer:
+        examples = copy.copy(source) if version == 1 else source
+        examples.fits |= version == 1  # it knew no stripes, and read a mapped array whole
+        return Trainer(replace(plan, version=version), Progress(run, blank), examples, held, mesh)
 
     with ExitStack() as stack:
         file, begun = None, Progress(run, blank)
         if folder:
             streams = [s for s in (source, held) if isinstance(s, Stream)]
+            distrust_snapshots()  # what is stored under a digest must come from that very trace
             identity = Identity(plan, run, source, held, stop)
             file = Checkpoint(folder, processes, run, identity, streams)
             begun = file.resume(epochs, stack, train_again) or begun
@@ -117,7 +119,7 @@ def fit(
         report = stack.enter_context(progress_bar("epoch", epochs, progress and processes.leads))
         if not _drive(trainer, epochs, on_epoch, report, file, processes):
             now = trainer.progress()
-            error = Interrupted(now.run, now.history)
+            error = Interrupted(now.run, now.history, now.best)
             if file:
                 error.add_note(
                     f"It is saved in {checkpoint}: make the same call again to carry on."
@@ -125,7 +127,12 @@ def fit(
             raise error
     now = trainer.progress()
     if trainer.diverged:
-        raise DivergenceError(now.run, now.history, diagnose(plan, run, now, source))
+        raise DivergenceError(now.run, now.history, diagnose(plan, run, now, source), now.best)
+    if np.isnan(now.history.loss).all() and int(now.run.step) > int(run.step) + 1:
+        # An optimiser that skips what is not finite has skipped every batch.
+        raise DivergenceError(
+            run, blank, diagnose(plan, run, Progress(run, blank), source, skips=False)
+        )
     return now.result, now.history
 
 
@@ -191,6 +198,7 @@ def _check_arguments(
         raise TypeError(f"descent is of type {type(descent).__name__}, expected a Descent")
     require_rereadable("data", data)
     require_rereadable("validation", validation)
+    require_same_columns(data, validation)
     if is_traced((run, data, validation)):
         raise TypeError("fit cannot run under jit or vmap; scan over descent.epoch there")
     require_run(run)

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import keystr
 
+from jaxnet.core.batches import count_rows
 from jaxnet.core.layer import Layer, Mode, Params
 from jaxnet.core.trace import learning_obstacle
-from jaxnet.core.trees import Tree, mismatch, widen
+from jaxnet.core.trees import Tree, is_array, mismatch, widen
 from jaxnet.core.validate import count_examples, require_rows
+from jaxnet.core.weights import as_rows, weights_or_ones
 from jaxnet.objective import Batch, Objective, require_batch, total_weight
 from jaxnet.train.metrics import (
     Metric,
@@ -194,36 +196,54 @@ class Outside(Model):
 
     def _tally(self, loss: Array, aux: Tree, batch: Batch) -> Tally:
         """`aux` holds the model's own metrics, or else the outputs for those that `fit` got."""
-        count = 1 if batch is None else count_examples("batch", batch)  # `minimize` needs none
-        if not self.metrics:
-            leaves = jax.tree.leaves_with_path(aux)
-            values = {keystr(path, simple=True, separator="/") or "aux": a for path, a in leaves}
-        elif aux is None or isinstance(aux, Mapping) or not isinstance(batch, tuple | list):
-            raise TypeError(
-                "metrics need an outside model's outputs: give batches of (x, target), and return "
-                "(loss, y) under has_aux=True. Or return (loss, {name: value}), without metrics."
-            )
-        else:
-            values = _measured(self.metrics, aux, batch[1])
-        weight = values.pop("weight", count)
-        if jnp.ndim(weight):
-            weight = for_each_example("weight", weight, count)
-        shares = weight if jnp.ndim(weight) else jnp.full(count, weight / count)
-        sums = {}
-        for name, value in values.items():
-            require_metric_name(name)
-            if jnp.ndim(value) and len(value) != count:
-                raise ValueError(
-                    f"the objective's aux has {name!r} of shape {value.shape}, expected a number "
-                    f"or one for each of {count} examples; a model's state needs jaxnet.Stateful"
+        weights: Any = 1 if batch is None else count_examples("batch", batch)
+        if self.metrics:
+            if aux is None or isinstance(aux, Mapping) or not isinstance(batch, tuple | list):
+                raise TypeError(
+                    "metrics need an outside model's outputs: give batches of (x, target), and "
+                    "return (loss, y) under has_aux=True. Or return (loss, {name: value}) instead."
                 )
-            each = for_each_example(name, value, count) if jnp.ndim(value) else widen(value)
-            sums[name] = jnp.where(shares > 0, shares * each, 0).sum()
-        return Tally.of(loss, sums, jnp.sum(weight))
+            weights = weights_or_ones(batch[2] if len(batch) == 3 else None, batch[0])
+            y, target, weights = as_rows(aux, batch[1], weights)
+            values = _measured(self.metrics, y, target)
+        else:
+            leaves = jax.tree.leaves_with_path(aux)
+            values = OrderedDict(
+                (keystr(p, simple=True, separator="/") or "aux", a) for p, a in leaves
+            )
+            for name, value in values.items():
+                require_metric_name(name)
+                if jnp.ndim(value) and len(value) != weights:
+                    raise ValueError(
+                        f"the objective's aux has {name!r} of shape {value.shape}, expected a "
+                        f"number or one for each of {weights} examples; state needs jaxnet.Stateful"
+                    )
+            weights = values.pop("weight", weights)
+        sums = {name: _weighted_sum(widen(a), widen(weights)) for name, a in values.items()}
+        return Tally.of(loss, sums, widen(weights).sum())
+
+
+def _weighted_sum(values: Array, weights: Array) -> Array:
+    """Σ w·value. Axes that only the values have are averaged, and only the weights, summed."""
+    shared = min(values.ndim, weights.ndim)
+    if not shared and values.ndim:  # so that a count of right answers stays a whole number
+        return values.sum() * (weights / values.size)
+    values, weights = (
+        values.mean(tuple(range(shared, values.ndim))),
+        weights.sum(tuple(range(shared, weights.ndim))),
+    )
+    return jnp.where(weights > 0, weights * values, 0).sum()
 
 
 def _measured(metrics: Metrics, y: Tree, target: Tree) -> OrderedDict[str, Array]:
-    count = len(jax.tree.leaves(y)[0])
+    if (
+        is_array(y)
+        and is_array(target)
+        and y.shape in ((*target.shape, 1), target.shape[:-1])
+        and y.size == target.size
+    ):
+        target = target.reshape(y.shape)  # or y − target would broadcast to a square
+    count = count_rows(y)
     return OrderedDict((name, for_each_example(name, f(y, target), count)) for name, f in metrics)
 
 

@@ -131,7 +131,9 @@ def require_fit_for_mini_batches(optimizer: Any, state: Tree, params: Params) ->
 def _trial(optimizer: Any, params: Params) -> tuple[Params, Tree]:
     """One update, on a loss of 1 whose gradient is the parameters themselves."""
     state, loss = init_state(optimizer, params), jnp.ones((), jnp.float32)
-    grads = jax.tree.map(lambda a: a[None], params) if wants_each_example(state) else params
+    grads = (
+        jax.tree.map(lambda a: jnp.stack([a, a]), params) if wants_each_example(state) else params
+    )
     state = cast_like(state, state)
     params, state = update(optimizer, state, params, loss, grads, lambda params: (loss, params))
     return evaluation_params(state, params), state

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxnet.core.batches import scan_batches, slice_rows
+from jaxnet.core.batches import count_rows, scan_batches, slice_rows
 from jaxnet.core.frozen import freeze, thaw
 from jaxnet.core.layer import Mode, Params, child_key
 from jaxnet.core.trees import Tree, all_finite, cast_like, mismatch, widen
@@ -26,21 +26,27 @@ from jaxnet.train.run import Run
 
 @dataclass(frozen=True)
 class Plan:
-    """A `Descent` and its metrics, as training uses them."""
+    """A `Descent` and its metrics, as training uses them.
+
+    Attributes:
+        version: That of the stored run to reproduce. Version 1 joined no last batch to the one
+            before, and validated at the training parameters.
+    """
 
     model: Model
     optimizer: Any
     batch_size: int | None
+    version: int = 2
 
     def batch_sizes(self, run: Run, data: Batch) -> tuple[int, int]:
         """The examples in each whole batch of an epoch, and in a last one that differs, or 0.
 
         A remainder that is too short for the model to learn from joins the batch before it.
         """
-        count = jax.tree.leaves(data)[0].shape[0]
+        count = count_rows(data)
         size = min(self.batch_size or count, count)
         self.require_learning(run, specs(data, size))
-        if (last := count % size) and self.obstacle(run, specs(data, last)):
+        if (last := count % size) and self.version > 1 and self.obstacle(run, specs(data, last)):
             last += size
         return size, last
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from jaxnet.core.batches import count_rows
 from jaxnet.core.trees import Tree
 from jaxnet.objective import Batch
 from jaxnet.train.data.source import Source
@@ -82,14 +83,17 @@ class Trainer:
         )
         done = len(rows["loss"])
         self.diverged = done < epochs
-        if done and self._validation and not np.isfinite(rows.get("validation_loss", np.nan)).all():
-            # Validation did not run in the compiled loop, or else it has something to explain.
-            means = self._validation.means(run.eval_params, run.mode(), int(before.epoch))
-            rows = _as_validation({n: np.array([a], float) for n, a in means.items()}) | rows
+        if done and self._validation and self._held is None:
+            means = self._validation.means(
+                _evaluated(self._plan, run), run.mode(), int(before.epoch)
+            )
+            rows |= _as_validation({name: np.array([a], float) for name, a in means.items()})
+        elif done and self._validation and not np.isfinite(rows["validation_loss"]).all():
+            self._validation.means(run.eval_params, run.mode(), 0)  # it raises if it knows why
         if done and self._watch and self._watch.improves(rows[self._watch.rule.monitor][0]):
             best = run
         if done:
-            self._now = run, best, [*log, dict(sorted(rows.items(), key=_validation_last))]
+            self._now = run, best, [*log, rows]
             self.finished += done
         pace = (time.perf_counter() - began) / epochs
         by_epoch = self._watch or not self._data.fits or (self._validation and self._held is None)
@@ -105,7 +109,8 @@ class Trainer:
 
     @property
     def _held(self) -> Batch:
-        return self._validation and self._validation.resident
+        """The validation data, if it is evaluated inside the compiled loop."""
+        return self._validation.resident if self._validation and self._data.fits else None
 
     def _in_one_call(self, run: Run, epochs: int) -> tuple[Run, Columns]:
         with using(self._mesh):
@@ -164,7 +169,7 @@ def take_stretch(
             return run, [tally]
         return run, [
             tally,
-            tally_all(plan.model, BATCH_SIZE, run.eval_params, validation, run.mode()),
+            tally_all(plan.model, BATCH_SIZE, _evaluated(plan, run), validation, run.mode()),
         ]
 
     def body(carry: Any) -> Any:
@@ -189,7 +194,7 @@ def take_piece(plan: Plan, run: Run, batches: Batch, steps: Array) -> tuple[Run,
         run, tally = step(carry[0], index)
         return run, _written(carry[1], index, tally)
 
-    log = _blank(step.eval_shape(run, steps)[1], len(jax.tree.leaves(batches)[0]))
+    log = _blank(step.eval_shape(run, steps)[1], count_rows(batches))
     run, log = lax.fori_loop(0, steps, body, (run, log))
     return keep_whole((run, log, is_sound(run, log)))  # type: ignore[no-any-return]
 
@@ -210,5 +215,5 @@ def _as_validation(columns: Columns) -> Columns:
     return {f"validation_{name}": column for name, column in columns.items()}
 
 
-def _validation_last(column: tuple[str, np.ndarray]) -> bool:
-    return column[0].startswith("validation_")
+def _evaluated(plan: Plan, run: Run) -> Tree:
+    return run.eval_params if plan.version > 1 else run.params

@@ -50,6 +50,7 @@ def on_disk(tmp_path, monkeypatch):
     "view",
     [
         lambda make: make(X),
+        lambda make: make(X.astype(float)),
         lambda make: make(np.asfortranarray(X)),
         lambda make: np.asarray(make(np.tile(X, 2)[::-1]))[::-1, 3:],
     ],
@@ -94,6 +95,8 @@ def test_a_mapped_run_resumes_and_refuses_a_changed_file(on_disk, tmp_path):
     x, folder = on_disk(X, "r+"), tmp_path / "run"
     train((x, Y), 1, checkpoint=folder)
     assert_identical(train((x, Y), 3, checkpoint=folder), train((x, Y), 3))
+    with pytest.raises(jn.CheckpointError, match="another order"):
+        train((X, Y), 3, checkpoint=folder)
     x[22, 2] += 1
     with pytest.raises(jn.CheckpointError, match="another data"):
         train((x, Y), 3, checkpoint=folder)
@@ -214,6 +217,11 @@ def test_batch_norm_is_refused_on_single_values():
             normed(data, size)
 
 
+def test_batch_norm_is_refused_on_a_stream_that_dwindles_to_single_values():
+    with pytest.raises(ValueError, match="batch_norm_0"):
+        normed(lambda epoch: [(X[:n], Y[:n]) for n in (2, 1, 1)], None)
+
+
 def test_a_last_batch_of_one_joins_the_one_before(on_disk):
     whole = normed((X, Y), None)
     assert_close(normed((X, Y), 22), whole)
@@ -260,6 +268,8 @@ def test_text_and_gaps_in_a_frame_are_refused_by_name():
     for column in ("1.5", frame["smoker"].astype("boolean").shift(1), np.datetime64("2020-01-01")):
         with pytest.raises((TypeError, ValueError), match=r"column 'town' of data\[0\] holds"):
             train((frame.assign(town=column), Y))
+    with pytest.raises(ValueError, match="expected data's order"):
+        train((frame, Y), validation=(frame[["smoker", "age"]], Y))
     with pytest.raises(TypeError, match=r"column 'kind' of data\[1\] holds 'cat'"):
         train((X, frame.assign(kind="cat")["kind"]))
 

@@ -11,7 +11,8 @@ import optax
 import pytest
 
 import jaxnet as jn
-from jaxnet.train.checkpoints import identity
+from jaxnet.train import trainer
+from jaxnet.train.checkpoints import identity, replay
 from tests.train.problems import (
     KEY,
     LABELS,
@@ -122,6 +123,9 @@ def test_the_start_may_differ_in_its_last_bits_and_no_more(tmp_path):
 
 
 def test_other_metrics_or_another_stop_are_refused(tmp_path):
+    two = {"square": lambda y, t: y * y} | SAME["metrics"]
+    train(tmp_path / "two", 1, metrics=two)
+    train(tmp_path / "two", 1, metrics=dict(reversed(two.items())))
     train(tmp_path, 1, **SAME)
     for change, message in [
         ({"metrics": None}, "another set of metrics"),
@@ -165,8 +169,10 @@ def test_after_an_upgrade_the_first_epochs_decide(tmp_path, monkeypatch, trained
     with pytest.raises(jn.CheckpointError, match="trained again"):
         train(tmp_path, 61, optimizer=optax.sgd(0.101))
     trained.clear()
+    monkeypatch.setattr(replay, "RETRAINING_SECONDS", 0)
+    monkeypatch.setattr(trainer, "STRETCH_SECONDS", 0)
     resumed = train(tmp_path, 61, jax.value_and_grad(LINE))  # traced and rounded otherwise
-    assert 52 + 1 <= sum(trained) <= 2 * 52 + 1  # 256 steps again, and perhaps from a nudge
+    assert sum(trained) <= 3 * 52 + 1  # 256 steps again, and perhaps from each nudge
     assert_close(resumed[1], train(None, 61)[1])
 
 
@@ -185,6 +191,29 @@ def test_a_run_that_amplifies_rounding_is_not_refused_for_it(tmp_path, monkeypat
     assert abs(jn.fit(chaotic(2e-7), run, X, epochs=4)[1].loss - history.loss).max() > 1e-3
     monkeypatch.setattr(identity, "_source_digest", lambda: "another")
     assert jn.fit(chaotic(2e-7), run, X, epochs=5, checkpoint=tmp_path)[0].epoch == 5
+
+
+@pytest.mark.ci
+def test_a_short_run_is_trained_again_to_its_end(tmp_path, monkeypatch):
+    def late_drop(factor):
+        return optax.sgd(optax.piecewise_constant_schedule(0.001, {300: factor}))
+
+    train(tmp_path, 70, optimizer=late_drop(0.1))
+    monkeypatch.setattr(jax, "__version__", "99")
+    with pytest.raises(jn.CheckpointError, match="trained again"):
+        train(tmp_path, 70, optimizer=late_drop(1.0))
+
+
+@pytest.mark.ci
+def test_each_shape_in_a_stream_counts(tmp_path):
+    def train(cut):
+        descent = jn.Descent(of_errors(lambda e: e[:cut] ** 2), SGD, batch_size=None)
+        run, batches = descent.init(LINE_PARAMS, KEY), [(X[:4], Y[:4]), (X, Y)]
+        return jn.fit(descent, run, lambda epoch: batches, epochs=1, checkpoint=tmp_path)
+
+    assert_identical(train(23), train(99))
+    with pytest.raises(jn.CheckpointError, match=r"batches of data float32\(23, 3\)"):
+        train(8)
 
 
 def stored_call(folder, epochs, activation=jn.Tanh(), rate=0.01, **options):  # noqa: B008

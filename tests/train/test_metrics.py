@@ -86,6 +86,29 @@ def test_accuracy_takes_each_form_of_target():
     assert found["accuracy"] == pytest.approx(1)
 
 
+def test_a_flat_target_meets_a_single_output_row_by_row():
+    metrics = {"error": lambda y, target: abs(y - target)}
+    found = jn.evaluate(LINE, LINE_PARAMS, (X, Y[:, 0]), metrics=metrics)
+    assert_close(found["error"], abs(X @ LINE_PARAMS["w"] - Y).mean())
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_an_outside_models_metrics_are_weighted_by_position(own):
+    def loss(params, batch):
+        y = batch[0] @ params["w"]
+        aux = {"accuracy": jn.accuracy(y, batch[1]), "weight": batch[2]} if own else y
+        return CLASSES(params, batch), aux
+
+    x, labels, weights = (a[2:22].reshape(5, 4, *a.shape[1:]) for a in (X, LABELS, WEIGHTS))
+    data, objective = (
+        (x, np.where(weights, labels, -100), weights),
+        jax.value_and_grad(loss, has_aux=True),
+    )
+    found = jn.evaluate(objective, PARAMS, data, batch_size=2, metrics={} if own else ACCURACY)
+    expected = (np.average(a[2:22], weights=WEIGHTS[2:22]) for a in (LOSSES, RIGHT))
+    assert_close([found["loss"], found["accuracy"]], list(expected))
+
+
 def outside(report):
     def loss(params, batch):
         y = batch[0] @ params["w"]
@@ -189,6 +212,21 @@ def test_a_named_metric_is_watched_in_its_own_direction():
         jn.EarlyStopping(3, "validation_score")
     with pytest.raises(ValueError, match="pass validation data"):
         jn.fit(FULL, line_run(), (X, Y), epochs=1, stop=jn.EarlyStopping(3))
+
+
+@pytest.mark.ci
+def test_divergence_keeps_the_best_run_too():
+    descent = replace(FULL, optimizer=optax.sgd(lambda step: 0.1 / (step != 9)))
+    with pytest.raises(jn.DivergenceError) as caught:
+        jn.fit(
+            descent,
+            descent.init(LINE_PARAMS, KEY),
+            (X, Y),
+            epochs=99,
+            validation=HALFWAY,
+            stop=jn.EarlyStopping(50),
+        )
+    assert (caught.value.run.epoch, caught.value.best.epoch) == (9, overshoot()[0].epoch)
 
 
 def test_on_epoch_sees_each_epoch_and_changes_nothing():

@@ -155,6 +155,12 @@ def test_a_guard_that_gives_up_ends_in_divergence():
     assert caught.value.epoch == 3
 
 
+@pytest.mark.ci
+def test_a_guard_that_skips_every_batch_is_no_success():
+    with pytest.raises(ValueError, match=r"data\[0\] holds NaN"):
+        train(optax.apply_if_finite(SGD, 999), data=(np.where(X > 2, np.nan, X), Y))
+
+
 def test_a_plateau_is_judged_by_epochs_or_refused():
     def on_plateau(size):
         return optax.chain(optax.sgd(0.01), contrib.reduce_on_plateau(accumulation_size=size))
@@ -174,6 +180,13 @@ def needs_a_batch(grads, state, params, *, batch, **_):
     [
         (optax.chain(optax.clip(1), optax.lookahead(SGD, 2, 0.5)), None, "outermost"),
         (contrib.dpsgd(0.1, 1.0, 1.0, key=0), {"mean": X}, "has state"),
+        (
+            optax.selective_transform(
+                contrib.dpsgd(0.1, 1.0, 1.0, key=0), freeze_mask={"w": False, "b": True}
+            ),
+            None,
+            "cannot update",
+        ),
         (optax.GradientTransformationExtraArgs(lambda _: (), needs_a_batch), None, "'batch'"),
         (optax.stateless(lambda grads, _: jax.tree.map(jnp.sum, grads)), None, "cannot update"),
     ],

@@ -121,6 +121,23 @@ def test_the_usual_things_need_no_second_trace():
     assert snapshot(make()) == snapshot(make())
 
 
+def test_a_file_that_the_function_reads_is_read_again(tmp_path):
+    path = str(tmp_path / "scale.npy")
+    for scale in (1, 2):
+        np.save(path, np.float32(scale))
+        assert Compiled(apply, lambda x: np.load(path) * x)(np.float32(3)) == 3 * scale
+
+
+def test_a_rate_may_be_traced_while_the_run_and_the_data_are_not():
+    def loss_after_a_step(rate):
+        descent = jn.Descent(LINE, optax.sgd(rate), batch_size=None)
+        return LINE(descent.step(start, (X, Y))[0].params, (X, Y))
+
+    start, rates = jn.Descent(LINE, SGD, batch_size=None).init(LINE_PARAMS, KEY), [0.1, 0.2]
+    expected = [line_step(line_step(LINE_PARAMS, X, Y, rate)[0], X, Y, 0)[1] for rate in rates]
+    assert jax.vmap(loss_after_a_step)(np.array(rates)).tolist() == pytest.approx(expected, 1e-5)
+
+
 def test_a_callback_reaches_its_own_list():
     def logging_to(log):
         return lambda x: jax.debug.callback(lambda: log.append(1))

@@ -7,6 +7,7 @@ with several calls finds, when it runs again, the result of each.
 import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from time import monotonic
 
@@ -21,13 +22,14 @@ from jaxnet.train.checkpoints.file_format import (
     encode,
     require_storable,
 )
-from jaxnet.train.checkpoints.identity import Identity
+from jaxnet.train.checkpoints.identity import Identity, as_text
 from jaxnet.train.checkpoints.replay import changed_epoch, trains_the_same
 from jaxnet.train.checkpoints.storage import NOTES, flatten, unflatten
 from jaxnet.train.data.stream import Stream
 from jaxnet.train.devices.processes import Processes
 from jaxnet.train.errors import CheckpointError, SaveError
 from jaxnet.train.run import History, Progress, Run
+from jaxnet.train.trainer import Trainer
 
 FILE = "from-epoch-{}.safetensors"
 
@@ -43,7 +45,10 @@ BYTES_PER_SECOND = 2e8
 REQUIRED = {"loss", "start", "start_floats", "data", "validation", "batch_size", "l2"}
 """The notes that `fit` has written in every version."""
 
-ADVICE = "Use another folder, or delete this one to start afresh."
+ADVICE = (
+    "Use another folder, or delete this one to start afresh. To go on from the saved run "
+    "regardless, read it with jaxnet.load and pass it to fit with a new folder."
+)
 
 
 class Checkpoint:
@@ -66,11 +71,12 @@ class Checkpoint:
             stream.digests = {}
 
     def resume(
-        self, epochs: int, stack: ExitStack, train: Callable[[Run, int], Progress]
+        self, epochs: int, stack: ExitStack, train: Callable[[int, Run], Trainer]
     ) -> Progress | None:
         """Lock the folder until `stack` closes, and return what it holds of this call.
 
-        `train(run, epochs)` does some of the call's work again, if that is needed to recognise it.
+        `train(version, run)` starts the call again as a version of the file had it, which may be
+        needed to recognise it.
         """
         content = self._processes.by_leader(lambda: self._open(stack))
         saved = (
@@ -116,9 +122,8 @@ class Checkpoint:
         if history.validation_loss is not None:
             notes["validation_loss"] = history.validation_loss
         notes["metrics"] = np.array(list(history.metrics.values())).reshape(-1, len(history.loss))
-        notes["metric_columns"] = np.frombuffer(
-            json.dumps(list(history.metrics)).encode(), np.uint8
-        )
+        notes["metric_columns"] = as_text(list(history.metrics))
+        notes["by_shape"] = as_text(self._identity.by_shape(self._streams))
         for stream in self._streams:
             read = [(stream.digests or {})[epoch] for epoch in self._epochs(history)]
             notes[f"{stream.name}_batches"] = np.frombuffer(b"".join(read), np.uint8).reshape(
@@ -131,12 +136,14 @@ class Checkpoint:
         )
 
     def _recognised(
-        self, contents: Contents, epochs: int, train: Callable[[Run, int], Progress]
+        self, contents: Contents, epochs: int, train: Callable[[int, Run], Trainer]
     ) -> Progress:
         notes, identity = _under(NOTES, contents).arrays, self._identity
         if not notes.keys() >= REQUIRED:
             raise CheckpointError(f"{self._path} was not written by fit; use another folder")
         found, program = identity.other_facts(notes), identity.other_program(notes)
+        if found:
+            found += _other_dtype(contents, flatten(self._start))
         if found or (program and identity.is_comparable(notes)):
             raise self._other_run(f"with another {' and another '.join(found or [str(program)])}")
         if epochs < len(notes["loss"]):
@@ -154,7 +161,16 @@ class Checkpoint:
                     "must give the same ones for the same epoch, so seed its shuffle by the epoch"
                 )
             stream.digests = digests
-        if (program or not identity.complete) and not trains_the_same(train, self._start, saved):
+        then = json.loads(notes["by_shape"].tobytes()) if "by_shape" in notes else {}
+        now = identity.by_shape(self._streams)
+        reshaped = [name for name in sorted(now.keys() & then.keys()) if now[name] != then[name]]
+        if reshaped and identity.is_comparable(notes):
+            raise self._other_run(f"with another computation on batches of {reshaped[0]}")
+        identity.keep(then if identity.is_comparable(notes) else {})
+        in_doubt = program or reshaped or not identity.complete
+        if in_doubt and not trains_the_same(
+            partial(train, contents.version), self._start, saved, self._processes
+        ):
             raise self._other_run(
                 "with another network, loss, optimiser or schedule: trained again, its first "
                 "epochs give other results"
@@ -205,6 +221,18 @@ class Checkpoint:
                 f"{self._folder} belongs to a different run: this one starts at epoch "
                 f"{int(self._start.epoch)}, and not from a run that is saved there. {ADVICE}"
             )
+
+
+def _other_dtype(saved: Contents, start: Contents) -> list[str]:
+    """The first leaf whose dtype differs, as it does where parameters used to be half precision."""
+    pairs = (
+        (name, saved.arrays.get(name, now).dtype, now.dtype) for name, now in start.arrays.items()
+    )
+    return [
+        f"dtype ({name} is {then} there, and {now} here)"
+        for name, then, now in pairs
+        if then != now
+    ][:1]
 
 
 def _under(prefix: str, contents: Contents) -> Contents:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,12 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet.core.digest import joined, output_digests
+from jaxnet.core.digest import Digest, joined, output_digests
 from jaxnet.core.sharding import with_automatic_axes
 from jaxnet.core.trees import Tree, float_info, is_inexact, refill
 from jaxnet.objective import Batch
 from jaxnet.train.checkpoints.storage import tree_digest
 from jaxnet.train.data.source import Source
+from jaxnet.train.data.stream import Stream
 from jaxnet.train.devices.mesh import on_host
 from jaxnet.train.evaluate import BATCH_SIZE, tally_all
 from jaxnet.train.programs.cache import specs
@@ -33,6 +35,7 @@ FACTS = {
     "data": "data",
     "validation": "validation data",
     "batch_size": "batch size",
+    "striped": "order of examples (that of a large memory-mapped array differs from memory's)",
     "l2": "l2",
     "metric_names": "set of metrics",
     "stop": "rule for early stopping",
@@ -72,16 +75,13 @@ class Identity:
         validation: Source | None,
         stop: EarlyStopping | None,
     ) -> None:
+        model = replace(plan.model, metrics=tuple(sorted(plan.model.metrics)))
+        self._plan, self._start = replace(plan, model=model), specs(start)
+        self._by_shape: dict[str, str] = {}
         sizes = data.batch_sizes(plan, start)
         batches = [specs(data.like, size) for size in sizes if size]
-        function = partial(with_automatic_axes, partial(_results, plan))
-        traced = jax.jit(function).trace(specs(start), batches, validation and validation.like)
-        digests = output_digests(traced.jaxpr)
-        places = refill(traced.out_info, range(len(digests)))
-        programs = {
-            n: joined(n, [digests[i] for i in jax.tree.leaves(places[n])]) for n in PROGRAMS
-        }
-        names = sorted(traced.out_info["measures"][0][0].sums.keys() - {"loss"})
+        programs, results = self._traced(batches, validation and validation.like)
+        names = sorted(results["measures"][0][0].sums.keys() - {"loss"})
         floats = list(filter(is_inexact, jax.tree.leaves(start)))
 
         self.complete = all(program.complete for program in programs.values())
@@ -92,22 +92,52 @@ class Identity:
             "data": tree_digest(_arrays(data)),
             "validation": tree_digest(validation and _arrays(validation)),
             "batch_size": np.array(sizes[0], np.int64),
+            "striped": np.array(data.arrays is not None and not data.fits),
             "l2": np.array(getattr(plan.model.objective, "l2", 0), np.float64),
-            "metric_names": _text(names),
-            "stop": _text(
+            "metric_names": as_text(names),
+            "stop": as_text(
                 stop and [int(stop.patience), stop.monitor, stop.mode, float(stop.min_delta)]
             ),
-            "versions": _text(_versions()),
+            "versions": as_text(_versions()),
             **{name: np.frombuffer(program.sha, np.uint8) for name, program in programs.items()},
         }
 
+    def by_shape(self, streams: Iterable[Stream]) -> dict[str, str]:
+        """A digest of the computation for each shape of batch that the streams have given."""
+        for stream in streams:
+            for name in stream.shapes.keys() - self._by_shape.keys():
+                like = stream.shapes[name]
+                programs, _ = self._traced(
+                    *(([like], None) if stream.name == "data" else ([], like))
+                )
+                self._by_shape[name] = joined(name, programs.values()).sha.hex()
+        return self._by_shape
+
+    def keep(self, by_shape: dict[str, str]) -> None:
+        """Carry on the saved digests for shapes that have not come again."""
+        self._by_shape = by_shape | self._by_shape
+
+    def _traced(self, batches: list[Batch], validation: Batch) -> tuple[dict[str, Digest], Any]:
+        function = partial(with_automatic_axes, partial(_results, self._plan))
+        traced = jax.jit(function).trace(self._start, batches, validation)
+        digests = output_digests(traced.jaxpr)
+        places = refill(traced.out_info, range(len(digests)))
+        parts = {name: [digests[i] for i in jax.tree.leaves(places[name])] for name in PROGRAMS}
+        return {name: joined(name, part) for name, part in parts.items()}, traced.out_info
+
     def other_facts(self, saved: Notes) -> list[str]:
         """What is known to differ, in words. Version 1 had neither metrics nor early stopping."""
-        saved = {"metric_names": _text([]), "stop": _text(None)} | saved
+        saved = {
+            "metric_names": as_text([]),
+            "stop": as_text(None),
+            "striped": self.notes["striped"],
+        } | saved
         found = [name for name in FACTS if not np.array_equal(saved[name], self.notes[name])]
         if "start" not in found:
-            then, now = saved["start_floats"], self.notes["start_floats"]
-            distance, size = (np.linalg.norm(np.nan_to_num(a), axis=-1) for a in (then - now, then))
+            then, now = (
+                np.nan_to_num(n["start_floats"], posinf=0, neginf=0) for n in (saved, self.notes)
+            )
+            distance, size = (np.linalg.norm(a, axis=-1) for a in (then - now, then))
             found += ["start"] * bool((distance > max(START_TOLERANCE, self._eps) * size).any())
         return [FACTS[name] for name in found]
 
@@ -152,7 +182,8 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def _text(value: Any) -> np.ndarray:
+def as_text(value: Any) -> np.ndarray:
+    """`value` as a note: the bytes of its JSON."""
     return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 

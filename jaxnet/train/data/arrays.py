@@ -42,7 +42,7 @@ class Arrays(Source):
         elif self.fits:
             groups = [np.asarray(epoch_order(seed, self.count))]
         else:
-            groups = striped_order(seed, self.count, size, size * room_for(specs(self.like, size)))
+            groups = striped_order(seed, self.count, size, size * room_for(self._batch_like(size)))
         left = self.count
         with ExitStack() as stack:
             readers = [
@@ -54,10 +54,16 @@ class Arrays(Source):
                 yield from self._filled(readers, whole.reshape(-1, size))
                 yield from self._filled(readers, rest.reshape(-1, last or 1))
 
+    def _batch_like(self, size: int) -> Batch:
+        """A batch in the arrays' own dtypes, which JAX may yet narrow."""
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct((size, *a.shape[1:]), a.dtype), self.arrays
+        )
+
     def _filled(self, readers: list[Any], batches: np.ndarray) -> Iterator[Piece]:
         """Pieces for `batches`, which has a row of places in the data for each."""
         while len(batches):
-            piece = Piece.empty(specs(self.like, batches.shape[1]))
+            piece = Piece.empty(self._batch_like(batches.shape[1]))
             rows, batches = batches[: piece.room], batches[piece.room :]
             piece = piece._replace(steps=len(rows), rows=rows)
             for read, out in zip(readers, jax.tree.leaves(piece.examples()), strict=True):
@@ -68,7 +74,7 @@ class Arrays(Source):
         if self.fits:
             yield self.arrays, size
             return
-        reach = size * room_for(specs(self.like, size))
+        reach = size * room_for(self._batch_like(size))
         for first in range(0, self.count, reach):
             part = jax.tree.map(lambda a, n=first: a[n : n + reach], self.arrays)
             yield part, size

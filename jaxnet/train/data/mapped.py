@@ -9,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import chex  # type: ignore[import-untyped]
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
@@ -40,7 +41,7 @@ def row_reader(array: Any) -> Iterator[Callable[[np.ndarray, np.ndarray], None]]
         yield lambda rows, out: np.copyto(out, values[rows])
     elif array.flags.c_contiguous and array[:1].nbytes >= LONG_ROW_BYTES and (at := _place(array)):
         with at[0].open("rb", buffering=0) as file:
-            yield partial(_read_rows, file, at[1])
+            yield partial(_read_rows, file, at[1], array.dtype)
     else:
         yield partial(_sweep_rows, array)
 
@@ -66,8 +67,11 @@ def release(view: Any) -> None:
         mapping.madvise(mmap.MADV_DONTNEED, low, high - low + HUGE_PAGE)
 
 
-def _read_rows(file: BinaryIO, offset: int, rows: np.ndarray, out: np.ndarray) -> None:
+def _read_rows(
+    file: BinaryIO, offset: int, dtype: np.dtype, rows: np.ndarray, out: np.ndarray
+) -> None:
     """One system call for each stripe. It spares mapping pages, which slows every other thread."""
+    chex.assert_equal(out.dtype, dtype)  # the bytes are copied as they are
     places, lines = np.argsort(rows), out.reshape(len(out), -1).view(np.uint8)
     rows, buffers, width = rows[places], [lines[p] for p in places.tolist()], lines.shape[1]
     cuts = np.flatnonzero(np.diff(rows) != 1) + 1

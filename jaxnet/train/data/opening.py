@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxnet.core.arrays import as_batch
+from jaxnet.core.batches import count_rows
 from jaxnet.core.layer import Mode, Params
 from jaxnet.objective import Batch
 from jaxnet.train.data.arrays import Arrays
@@ -42,7 +43,7 @@ def open_data(
     first, weight = 0, 0.0
     for part, size in source.parts(min(CHECKED_TOGETHER, source.count), epoch):
         check(f"from row {first} on, {name}" if first else name, part, specs(part, size))
-        first += len(jax.tree.leaves(part)[0])
+        first += count_rows(part)
         weight = weight or float(np.asarray(model.weight(part)))
     if not weight:
         raise ValueError(f"{name}: the weights are all 0, expected some above 0")
@@ -62,3 +63,15 @@ def require_rereadable(name: str, data: Any) -> None:
             "gives each epoch's batches anew, since a generator would run dry after one. Pass the "
             "generator's function without calling it, or lambda epoch: loader."
         )
+
+
+def require_same_columns(data: Any, validation: Any) -> None:
+    """Refuse frames with the same columns in another order, since arrays go by position."""
+
+    def columns(tree: Any) -> list[list[Any]]:
+        parts = tree[:3] if isinstance(tree, list | tuple) else [tree]
+        return [list(getattr(part, "columns", ())) for part in parts]
+
+    for ours, theirs in zip(columns(data), columns(validation), strict=False):
+        if ours != theirs and set(ours) == set(theirs):
+            raise ValueError(f"validation has the columns {theirs}, expected data's order, {ours}")

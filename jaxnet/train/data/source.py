@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxnet.core.batches import count_rows
 from jaxnet.objective import Batch
 from jaxnet.train.run import Run
 from jaxnet.train.steps import Plan
@@ -44,7 +45,7 @@ class Piece(NamedTuple):
     @property
     def room(self) -> int:
         """How many batches fit."""
-        return len(jax.tree.leaves(self.batches)[0])
+        return count_rows(self.batches)
 
     def batch(self, step: int) -> Batch:
         """One of the batches."""

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxnet.core.arrays import as_batch
+from jaxnet.core.batches import count_rows
 from jaxnet.core.trees import refill
 from jaxnet.core.validate import count_examples
 from jaxnet.objective import Batch
@@ -30,6 +31,7 @@ class Stream(Source):
 
     Attributes:
         digests: If it is a dict, it gains the digest of each epoch that is read to its end.
+        shapes: It then gains each shape of batch too, under a name.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class Stream(Source):
     ) -> None:
         self.name, self._batches, self._check, self._processes = name, batches, check, processes
         self.digests: dict[int, bytes] | None = None
+        self.shapes: dict[str, Batch] = {}
         self._begun: dict[int, Iterator[Batch]] = {}
         first = next(rest := self._open(epoch))  # it is put back, so that no epoch is asked twice
         self._begun[epoch] = itertools.chain([first], rest)
@@ -50,7 +53,7 @@ class Stream(Source):
 
     def batch_sizes(self, plan: Plan, run: Run) -> tuple[int, int]:
         plan.require_learning(run, self.like)
-        return jax.tree.leaves(self.like)[0].shape[0], 0
+        return count_rows(self.like), 0
 
     def pieces(self, plan: Plan, run: Run) -> Iterator[Piece]:
         self.batch_sizes(plan, run)
@@ -59,7 +62,7 @@ class Stream(Source):
     def parts(self, size: int, epoch: int) -> Iterator[tuple[Batch, int]]:
         for piece in self._pieces(epoch, lambda batch: None):
             for batch in map(piece.batch, range(piece.steps)):
-                yield batch, len(jax.tree.leaves(batch)[0])
+                yield batch, count_rows(batch)
 
     def reread(self, epoch: int) -> bytes:
         """The digest of an epoch's batches as they are now."""
@@ -90,17 +93,22 @@ class Stream(Source):
     def _stacked(
         self, batches: Iterator[Batch], obstacle: Callable[[Batch], str | None]
     ) -> Iterator[Piece]:
-        """Each batch is copied at once, since a loader may use its memory again."""
-        piece, form, due = Piece(None, 0), None, 0.0
+        """Each batch is copied at once, since a loader may use its memory again.
+
+        One that is too short to learn from joins the one before it, but a second does not.
+        """
+        piece, form, due, may_join = Piece(None, 0), None, 0.0, False
         for batch in batches:
+            reason = None
             if (new := _form(batch)) != form:
                 count_examples(self.name, batch)
                 if reason := obstacle(batch):
-                    if form is None or _form(batch, 1) != _form(piece.batch(0), 1):
+                    if not may_join or _form(batch, 1) != _form(piece.batch(0), 1):
                         raise ValueError(reason)
                     before = piece.batch(piece.steps - 1)
                     batch = jax.tree.map(lambda *both: np.concatenate(both), before, batch)
                     piece, new = piece._replace(steps=piece.steps - 1), _form(batch)
+            may_join = not reason
             late = self._processes.alone and time.monotonic() > due
             if new != form or late or piece.steps == piece.room:
                 if piece.steps:
@@ -114,11 +122,19 @@ class Stream(Source):
     def _read(self, epoch: int) -> Iterator[Batch]:
         self._sha = hashlib.sha256()
         for batch in self._begun.pop(epoch, None) or self._open(epoch):
-            for leaf in jax.tree.leaves(batch) if self.digests is not None else ():
-                values = np.ascontiguousarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
-                self._sha.update(f"{values.dtype.name}{values.shape}".encode())
-                self._sha.update(values.reshape(-1).view(np.uint8).data)
+            if self.digests is not None:
+                self._note(batch)
             yield batch
+
+    def _note(self, batch: Batch) -> None:
+        names = []
+        for leaf in jax.tree.leaves(batch):
+            values = np.ascontiguousarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
+            names.append(f"{values.dtype.name}{values.shape}")
+            self._sha.update(names[-1].encode())
+            self._sha.update(values.reshape(-1).view(np.uint8).data)
+        if (name := " ".join([self.name, *names])) not in self.shapes:
+            self.shapes[name] = specs(batch)
 
     def _open(self, epoch: int) -> Iterator[Batch]:
         """The batches of an epoch in NumPy arrays. There is at least one."""

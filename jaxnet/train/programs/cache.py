@@ -5,6 +5,7 @@ old code for a loss whose closed-over value has changed, and keeps every program
 program is known by the digest of its trace, and only the latest few are kept.
 """
 
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -69,7 +70,9 @@ class Compiled:
             function.__name__ = self._function.__name__  # type: ignore[attr-defined]
             traced = (jitted := jax.jit(function)).trace(*arrays)
             # A caller that differentiates needs the custom rules too, which no digest covers.
-            known = None if is_traced(arrays) else digest(traced.jaxpr, literal=True)
+            # A tracer in the settings shows as one more argument.
+            inside = is_traced(arrays) or len(traced.jaxpr.in_avals) > len(jax.tree.leaves(arrays))
+            known = None if inside else digest(traced.jaxpr, literal=True)
             new = _Program(signature, jitted, traced, known if known and known.complete else None)
             program = next((p for p in candidates if p.is_twin(new)), new)
         program.source = source
@@ -78,6 +81,13 @@ class Compiled:
                 others = [p for p in _recent[self._function] if p is not program]
                 _recent[self._function] = [*others, program][-KEPT_PROGRAMS:]
         return program
+
+
+def distrust_snapshots() -> None:
+    """Have every function traced afresh at its next use. Equal traces still share their code."""
+    with _lock:
+        for program in itertools.chain(*_recent.values()):
+            program.source = None
 
 
 def specs(tree: Tree, length: int | None = None) -> Tree:

@@ -33,6 +33,7 @@ _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, type(
 _FIXED = (enum.Enum, np.dtype, np.ufunc, types.CodeType, jax.sharding.Mesh)
 _ACCESSORS = (types.GetSetDescriptorType, type(vars(namedtuple("Pair", "a b"))["a"]))
 _REACH_OUTSIDE = {"__import__", "eval", "exec", "globals", "input", "open"}
+_REACH_OUTSIDE |= {"fromfile", "genfromtxt", "load", "loadmat", "loadtxt", "memmap", "open_memmap"}
 _BOOKKEEPING = {"_abc_impl", "__annotations__", "__dataclass_fields__", "__dataclass_params__"}
 _C_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE: such an object may hold more than its attributes
 
@@ -125,11 +126,12 @@ def _opened_function(function: types.FunctionType) -> tuple[Any, Iterable[Any]] 
 
 @functools.lru_cache(maxsize=1024)
 def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    """The globals that `code` and the functions inside it read. An import is `__import__`."""
+    """The globals that `code` and the functions inside it read, and their ways to reach outside."""
     names = [
         "__import__" if step.opname == "IMPORT_NAME" else step.argval
         for step in dis.get_instructions(code)
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "IMPORT_NAME")
+        or (step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in _REACH_OUTSIDE)
     ]
     inner = [item for item in code.co_consts if isinstance(item, types.CodeType)]
     return tuple(dict.fromkeys([*names, *(name for c in inner for name in _global_names(c))]))
