@@ -148,3 +148,19 @@ def test_a_step_function_in_numpy_has_no_slope():
 def test_ties_that_only_rounding_makes():
     x = jnp.array([[0.5, 0.53125, -3], [1, 0, -1]], jnp.bfloat16)  # 64.5 and 64.53 round alike
     assert "kink nearby" in row(lambda x: (x + 64).max(1), x).excuses
+
+
+def test_a_small_entry_may_lose_the_rounding_of_terms_that_cancel():
+    def backward(g, x):
+        p = jax.nn.softmax(x)
+        return (p * (g - (p * g).sum(1, keepdims=True)) * 1e-3,)
+
+    x = jnp.array([[0.0, 0.5, 1], [14_000, 0, 500]])
+    assert report(
+        with_rule(lambda x: jax.nn.softmax(x * 1e-3), lambda g, x: backward(g, x * 1e-3)), x
+    )
+
+
+def test_a_nan_that_an_infinite_input_forces_on_any_rule_is_no_fault():
+    found = report(lambda x, w: jnp.tanh(x * w), jnp.ones(2), jnp.array([1, -jnp.inf]))
+    assert found.verdict == "inconclusive"

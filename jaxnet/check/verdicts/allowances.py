@@ -13,6 +13,9 @@ from jaxnet.check.verdicts.gradients import Gradients, largest, slack
 ROUNDINGS = 4
 """How many roundings of a leaf's largest entry a small one may be off by."""
 
+DOUBLE_ROUNDINGS = 1024
+"""The same in float64, which has digits to spare."""
+
 SHRINKS = 2.0 ** -np.array([1, 2, 3, 4, 6, 8, 10, 12])
 """The shares of the input at which a saturated function is looked at for its steep part."""
 
@@ -45,12 +48,16 @@ def zero_gradient(gradients: Gradients, eps: float) -> Vector:
 
 
 def small_entry(gradients: Gradients, eps: float) -> Vector:
-    """The miss is lost both in the rounding of the leaf and in that of the outputs it feeds."""
-    usual = gradients.by_leaf(np.max, gradients.scale)
-    # An entry whose terms cancel exactly has no scale of its own to be judged on.
-    cancels = (gradients.scale <= slack(DOUBLE) * usual) & (gradients.hand != 0)
-    hidden = np.where(cancels, usual, np.minimum(usual, STEEP_ROUNDINGS * gradients.resolvable))
-    return ROUNDINGS * eps * hidden
+    """The miss is lost in the rounding of the leaf, and the entry has no finer scale of its own.
+
+    It has one if it feeds a single output that resolves it. Terms from several may cancel.
+    """
+    largest_entry = gradients.by_leaf(np.max, gradients.scale)
+    is_noise = (gradients.hand != 0) | (gradients.claimed != 0)
+    cancels = is_noise & (gradients.is_sum | (gradients.scale <= slack(DOUBLE) * largest_entry))
+    resolved = np.minimum(largest_entry, STEEP_ROUNDINGS * gradients.resolvable)
+    roundings = ROUNDINGS if eps > DOUBLE else DOUBLE_ROUNDINGS
+    return roundings * eps * np.where(cancels, largest_entry, resolved)
 
 
 def kink_nearby(gradients: Gradients, eps: float) -> Vector:

@@ -221,6 +221,8 @@ class Formula:
         if np.isnan(slope) and best.bound < COARSEST * max(abs(best.slope), best.kink, 1):
             slope = best.slope
         defined = np.isfinite(self.gradients.as_run.y).all() or measured.excludes(0, 0)
+        # An infinite input times a slope of 0 is NaN in any rule that follows the chain rule.
+        defined &= bool(np.isfinite(self.wide.x).all() or np.isfinite(self.autodiff[entry]))
         numeric = Interval(float(best.slope), measured.reach)
         found = Finding("wrong", entry, float(self.gradients.hand[entry]), numeric)
         if abs(slope) <= float(float_info(leaf.dtype).max) and defined:

@@ -106,6 +106,12 @@ class Gradients:
         signed = (self.nearby(None, signs * self.wide.cotangent) for signs in self.signs)
         return largest(chain([self.autodiff, self.claimed], signed))  # autodiff may be blind
 
+    @cached_property
+    def is_sum(self) -> Vector:
+        """Which entries feed several outputs, so that their size depends on the signs of those."""
+        sizes = [np.abs(self.nearby(None, cotangent)) for cotangent in self.likes(DRAWS + 1)]
+        return np.asarray(np.ptp(sizes, axis=0) > self.step * self.scale)
+
     @property
     def step(self) -> float:
         """A share of x wide enough for noise not to count, and for a saturated slope to change."""
