@@ -82,7 +82,7 @@ FAULTS = (tied_minimum, repeated_index, last_tile, wrong_threshold, slope_from_a
 """Each gives a function and an ordinary input, at which its mistake does not show."""
 
 
-def chain_of_springs(x: Array) -> Array:
+def chain_of_springs(x: Array) -> Any:
     def pull(last: Array, place: Array) -> Any:
         return place, jnp.linalg.norm(place - last)  # to blame
 
@@ -109,7 +109,7 @@ def padded_query(x: Array) -> Array:
 NANS = (chain_of_springs, beside_a_harmless_log, masked_growth, padded_query)
 """Each has a finite value and a NaN gradient at `NAN_POINT`, born on its marked line."""
 
-NAN_POINT = np.float32([[0.5, -1], [2, 0.25], [-0.75, 1]])
+NAN_POINT = np.array([[0.5, -1], [2, 0.25], [-0.75, 1]], np.float32)
 
 
 def line_to_blame(f: Callable[..., Any]) -> str:
@@ -129,8 +129,12 @@ def by_debug_nans(f: Callable[..., Any]) -> str:
             jax.grad(f)(NAN_POINT)
     except FloatingPointError as error:
         for link in (error.__cause__, error):
-            frames = inspect.getinnerframes(link.__traceback__) if link and link.__traceback__ else []
-            if ours := [x for x in frames if x.filename == __file__ and x.function != "by_debug_nans"]:
+            frames = (
+                inspect.getinnerframes(link.__traceback__) if link and link.__traceback__ else []
+            )
+            if ours := [
+                x for x in frames if x.filename == __file__ and x.function != "by_debug_nans"
+            ]:
                 return f"{error} at hunt.py:{ours[-1].lineno}"
         return str(error)
     return ""
@@ -151,8 +155,10 @@ def score() -> None:
         return jn.search(f, *args, raises=False).verdict
 
     def on_floats(checker: Any, f: Any, args: tuple[Any, ...]) -> str:
-        floats = tuple(a for a in args if a.dtype.kind == "f")
-        return str(checker(lambda *floats: f(*floats, *args[len(floats) :]), floats))
+        """A peer in float64, for which its tolerances are made. Integers come last, and stay."""
+        with jax.enable_x64(True):
+            floats = tuple(a.astype(float) for a in args if a.dtype.kind == "f")
+            return str(checker(lambda *floats: f(*floats, *args[len(floats) :]), floats))
 
     checkers: dict[str, Callable[..., str]] = {
         "jaxnet.search": by_search,
@@ -167,14 +173,21 @@ def score() -> None:
         apart = sum(pair == ("wrong", "ok") for pair in zip(wrong, right, strict=True))
         seconds = round(time.perf_counter() - began)
         rows.append([name, wrong.count("wrong"), right.count("wrong"), apart, seconds])
-    print(f"{len(FAULTS)} hidden faults and their twins, from an ordinary float32 input:")
+    print(f"{len(FAULTS)} hidden faults and their twins, from an ordinary input:")
     style.table(["", "caught", "false alarms", "told apart", "seconds"], rows)
 
-    finders = {"jaxnet.check_finite": by_check_finite, "jax_debug_nans": by_debug_nans, "checkify": by_checkify}
+    finders = {
+        "jaxnet.check_finite": by_check_finite,
+        "jax_debug_nans": by_debug_nans,
+        "checkify": by_checkify,
+    }
     print(f"{len(NANS)} NaN gradients of finite values:")
     style.table(
         ["", "names the line to blame"],
-        [[name, sum(find(f).endswith(line_to_blame(f)) for f in NANS)] for name, find in finders.items()],
+        [
+            [name, sum(find(f).endswith(line_to_blame(f)) for f in NANS)]
+            for name, find in finders.items()
+        ],
     )
 
 
@@ -193,15 +206,30 @@ def _ours() -> Iterator[Target]:
     for x, layers in (
         (rows, [jn.Dense(2), jn.Relu(), jn.LeakyRelu(0.1), jn.Gelu(), jn.Sigmoid(), jn.Tanh()]),
         (rows, [jn.Softmax(), jn.LayerNorm(), jn.RmsNorm(), jn.BatchNorm(), jn.Dropout(0.4)]),
-        (rows, [jn.Residual(branch), jn.Sum(branch, jn.Dense(3)), jn.Concatenate(branch, jn.Tanh())]),
-        (rows, [jn.tie(jn.chain(jn.Dense(2), jn.Dense(3)), "dense_1/w", to="dense_0/w", transpose=True)]),
-        (images, [jn.Conv(2, 3), jn.MaxPool(2), jn.MeanPool(2), jn.PyramidPool((1, 2)), jn.Flatten()]),
+        (
+            rows,
+            [jn.Residual(branch), jn.Sum(branch, jn.Dense(3)), jn.Concatenate(branch, jn.Tanh())],
+        ),
+        (
+            rows,
+            [
+                jn.tie(
+                    jn.chain(jn.Dense(2), jn.Dense(3)), "dense_1/w", to="dense_0/w", transpose=True
+                )
+            ],
+        ),
+        (
+            images,
+            [jn.Conv(2, 3), jn.MaxPool(2), jn.MeanPool(2), jn.PyramidPool((1, 2)), jn.Flatten()],
+        ),
         (sequences, [jn.Attention(2, causal=True), jn.Positions(5), jn.LastPosition()]),
         (sequences, [jn.Lstm(2), jn.Gru(2)]),
         (jnp.array([[0, 3, 1], [4, 2, 5]]), [jn.Embedding(6, 2)]),
-    ):  # fmt: skip
+    ):
         for layer in layers:
-            yield Target(f"jaxnet.{type(layer).__name__}", layer, (layer.init(jax.random.key(0), x), x))
+            yield Target(
+                f"jaxnet.{type(layer).__name__}", layer, (layer.init(jax.random.key(0), x), x)
+            )
     labels, bits = jnp.array([0, 2, 1, 2]), jnp.float32(normal(3, 4, 3) > 0)
     for loss, last, target in (
         (jn.MeanSquaredError(), [], normal(4, 4, 3)),
@@ -258,11 +286,21 @@ def _kernels() -> Iterator[Target]:
         print("This JAX no longer ships the Pallas kernels.")
         return
     args = normal(0, 1, 2, 16), normal(1, 16), normal(2, 16)
-    yield Target("pallas.layer_norm", partial(layer_norm.layer_norm, interpret=True), args)
-    yield Target("pallas.rms_norm", partial(rms_norm.rms_norm, interpret=True), args)
+
+    # The kernels check no shapes, and read past the end of an argument that is too short.
+    def one_width(x: Array, weight: Array, bias: Array) -> bool:
+        return x.ndim == 3 and weight.shape == bias.shape == x.shape[-1:]
+
+    def one_shape(q: Array, k: Array, v: Array) -> bool:
+        return q.shape == k.shape == v.shape
+
+    for norm in (layer_norm.layer_norm, rms_norm.rms_norm):
+        yield Target(f"pallas.{norm.__name__}", partial(norm, interpret=True), args, one_width)
     blocks = attention.BlockSizes(16, 16, 16, 16, 16, 16)
     mha = partial(attention.mha, segment_ids=None, causal=True, block_sizes=blocks, interpret=True)
-    yield Target("pallas.mha", mha, tuple(normal(seed, 1, 16, 1, 16) for seed in range(3)))
+    yield Target(
+        "pallas.mha", mha, tuple(normal(seed, 1, 16, 1, 16) for seed in range(3)), one_shape
+    )
 
 
 def search_libraries(prefixes: list[str], budget: int) -> None:
@@ -278,8 +316,12 @@ def search_libraries(prefixes: list[str], budget: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--libraries", nargs="*", metavar="PREFIX", help="search these rules instead")
-    parser.add_argument("--budget", type=int, default=96, help="points a rule; default: %(default)s")
+    parser.add_argument(
+        "--libraries", nargs="*", metavar="PREFIX", help="search these rules instead"
+    )
+    parser.add_argument(
+        "--budget", type=int, default=96, help="points a rule; default: %(default)s"
+    )
     options = parser.parse_args()
     if options.libraries is None:
         score()
