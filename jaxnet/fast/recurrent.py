@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxnet.core.container import StandIn
@@ -17,7 +18,7 @@ from jaxnet.core.layer import Mode, Params
 from jaxnet.core.trees import Tree, is_inexact, widen, widen_floats
 from jaxnet.fast.apart import transposed
 from jaxnet.layers.dense import Dense, rows
-from jaxnet.layers.recurrent import lstm_gates, lstm_gates_backward, time_first
+from jaxnet.layers.recurrent import lstm_gates_backward, time_first
 from jaxnet.layers.sequences import Embedding, mask_for, masked
 
 
@@ -38,9 +39,10 @@ class HoistedLstm(StandIn):
 
         def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
             (h, c), (z, real) = carry, inputs
-            z += h @ params["u"]
-            h_next, c_next, _ = lstm_gates(z, c)
-            return masked(real, (h_next, c_next), carry), (masked(real, h_next), h, c, z)
+            gates = _activated(z + h @ params["u"])
+            i, f, g, o = jnp.split(gates, 4, -1)
+            t = jnp.tanh(c_next := f * c + i * g)
+            return masked(real, (o * t, c_next), carry), (masked(real, o * t), h, gates, c, t)
 
         zeros = jnp.zeros((zs.shape[1], self.features), jnp.result_type(zs, params["u"]))
         mask = time_first(mask_for(self, time_first(zs), mode))
@@ -48,15 +50,16 @@ class HoistedLstm(StandIn):
         return time_first(ys).astype(dtype), (inputs, tokens, mask, *kept)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Tree]:
-        (inputs, tokens, mask, hs, cs, zs), params = saved, widen_floats(params)
+        (inputs, tokens, mask, hs, *kept), params = saved, widen_floats(params)
         back = transposed(params["u"])
 
         def step(carry: Any, inputs: Any) -> tuple[Any, Array]:
-            (dh, dc), (dy, c, z, real) = carry, inputs
-            dz, dc = lstm_gates_backward(lstm_gates(z, c)[2], *masked(real, (dh + dy, dc)))
+            (dh, dc), (dy, gates, c, t, real) = carry, inputs
+            parts = *jnp.split(gates, 4, -1), c, t
+            dz, dc = lstm_gates_backward(parts, *masked(real, (dh + dy, dc)))
             return masked(real, (dz @ back, dc), carry), dz
 
-        zeros, steps = jnp.zeros_like(hs[0]), (time_first(widen(dy)), cs, zs, mask)
+        zeros, steps = jnp.zeros_like(hs[0]), (time_first(widen(dy)), *kept, mask)
         _, dzs = lax.scan(step, (zeros, zeros), steps, reverse=not self.reverse)
         du = transposed(rows(hs)) @ rows(dzs)
         if self.embedding:
@@ -65,6 +68,12 @@ class HoistedLstm(StandIn):
         dparams, dinputs = _AFFINE.backward(params, inputs, dzs)
         dx = ({"w": dinputs}, None) if self.embedding else time_first(dinputs)
         return dparams | {"u": du}, dx
+
+
+def _activated(z: Array) -> Array:
+    """All four gates in one pass, since σ(z) = tanh(z / 2) / 2 + 1 / 2."""
+    half = np.repeat([[0.5, 0.5, 1, 0.5]], z.shape[1] // 4, 1).astype(z.dtype)
+    return jnp.tanh(z * half) * half + (1 - half)
 
 
 _AFFINE = Dense(1)

@@ -136,8 +136,11 @@ class LstmCell(_GatedCell):
 
     def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Any]:
         (h, c), x = x
-        h_next, c_next, gates = lstm_gates(x @ params["w"] + h @ params["u"] + params["b"][None], c)
-        return ((h_next, c_next), h_next), (x, h, gates)
+        i, f, g, o = jnp.split(x @ params["w"] + h @ params["u"] + params["b"][None], 4, -1)
+        i, f, g, o = lax.logistic(i), lax.logistic(f), jnp.tanh(g), lax.logistic(o)
+        c_next = f * c + i * g
+        t = jnp.tanh(c_next)
+        return ((o * t, c_next), o * t), (x, h, (i, f, g, o, c, t))
 
     def backward(self, params: Params, saved: Any, dy: Tree) -> tuple[Params, Tree]:
         (x, h, gates), ((dh, dc), dy) = saved, dy
@@ -146,17 +149,8 @@ class LstmCell(_GatedCell):
         return dparams, ((dz @ params["u"].T, dc), dz @ params["w"].T)
 
 
-def lstm_gates(z: Array, c: Array) -> tuple[Array, Array, tuple[Array, ...]]:
-    """h′, c′ and what `lstm_gates_backward` needs."""
-    i, f, g, o = jnp.split(z, 4, -1)
-    i, f, g, o = lax.logistic(i), lax.logistic(f), jnp.tanh(g), lax.logistic(o)
-    c_next = f * c + i * g
-    t = jnp.tanh(c_next)
-    return o * t, c_next, (i, f, g, o, c, t)
-
-
 def lstm_gates_backward(gates: tuple[Array, ...], dh: Array, dc: Array) -> tuple[Array, Array]:
-    """dz and dc, given dh′ and dc′."""
+    """dz and dc, given the four gates with c and tanh c′, and dh′ and dc′."""
     i, f, g, o, c, t = gates
     dc = dc + dh * o * (1 - t) * (1 + t)
     di, df = dc * g * i * (1 - i), dc * c * f * (1 - f)
