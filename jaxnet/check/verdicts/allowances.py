@@ -13,9 +13,6 @@ from jaxnet.check.verdicts.gradients import Gradients, largest, slack
 ROUNDINGS = 4
 """How many roundings of a leaf's largest entry a small one may be off by."""
 
-DOUBLE_ROUNDINGS = 1024
-"""The same in float64, which has digits to spare."""
-
 SHRINKS = 2.0 ** -np.array([1, 2, 3, 4, 6, 8, 10, 12])
 """The shares of the input at which a saturated function is looked at for its steep part."""
 
@@ -56,8 +53,9 @@ def small_entry(gradients: Gradients, eps: float) -> Vector:
     is_noise = (gradients.hand != 0) | (gradients.claimed != 0)
     cancels = is_noise & (gradients.is_sum | (gradients.scale <= slack(DOUBLE) * largest_entry))
     resolved = np.minimum(largest_entry, STEEP_ROUNDINGS * gradients.resolvable)
-    roundings = ROUNDINGS if eps > DOUBLE else DOUBLE_ROUNDINGS
-    return roundings * eps * np.where(cancels, largest_entry, resolved)
+    # Terms cancel no more exactly than the constants in them are written.
+    coarsest = max(eps, min(gradients.constants_eps, SINGLE), slack(DOUBLE) / ROUNDINGS)
+    return ROUNDINGS * np.where(cancels, coarsest * largest_entry, eps * resolved)
 
 
 def kink_nearby(gradients: Gradients, eps: float) -> Vector:

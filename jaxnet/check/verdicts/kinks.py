@@ -19,6 +19,9 @@ FEW = 4
 NEGLIGIBLE = 0.01
 """A share of the spread of some slopes that does not tell them apart."""
 
+STEADY = 16
+"""A jump is this many times what the gradient drifts by on either side of it."""
+
 TIES = 8
 """How many groups of tied entries are tried in one leaf."""
 
@@ -44,7 +47,7 @@ class Neighbourhood:
         if not (jumps := self._gaps(low, high)).any():
             return jumps
         drift = self.gradients.sensitivity * self.gradients.step
-        return np.asarray(jumps & (high - low > FEW * drift))
+        return np.asarray(jumps & (high - low > STEADY * drift))
 
     @cached_property
     def outside(self) -> Vector:
