@@ -294,8 +294,8 @@ def _kernels() -> Iterator[Target]:
     def one_shape(q: Array, k: Array, v: Array) -> bool:
         return q.shape == k.shape == v.shape
 
-    for norm in (layer_norm.layer_norm, rms_norm.rms_norm):
-        yield Target(f"pallas.{norm.__name__}", partial(norm, interpret=True), args, one_width)
+    for name, norm in (("layer_norm", layer_norm.layer_norm), ("rms_norm", rms_norm.rms_norm)):
+        yield Target(f"pallas.{name}", partial(norm, interpret=True), args, one_width)
     blocks = attention.BlockSizes(16, 16, 16, 16, 16, 16)
     mha = partial(attention.mha, segment_ids=None, causal=True, block_sizes=blocks, interpret=True)
     yield Target(

@@ -270,6 +270,7 @@ _MIXING = (
     "tri",
     "fft",
     "custom_l",
+    "pallas",
 )
 """Operations whose result may be shaped like an operand, though each entry draws on many."""
 
