@@ -7,7 +7,7 @@ import warnings
 import jax
 
 from experiments import style
-from experiments.checkers import operators, programs
+from experiments.checkers import hunt, operators, programs
 from experiments.checkers.kernels import KERNELS
 from experiments.checkers.peers import CHECKERS
 from experiments.checkers.rules import PAIRS, Pair
@@ -37,6 +37,7 @@ def main() -> None:
     """Run the parts that are asked for."""
     others = {
         "programs": lambda: programs.score(programs.PROGRAMS),
+        "search": hunt.score,
         "operators": lambda: operators.score([]),
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -164,3 +164,10 @@ def test_a_small_entry_may_lose_the_rounding_of_terms_that_cancel():
 def test_a_nan_that_an_infinite_input_forces_on_any_rule_is_no_fault():
     found = report(lambda x, w: jnp.tanh(x * w), jnp.ones(2), jnp.array([1, -jnp.inf]))
     assert found.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("factor", [0, -1, 1.01])
+def test_an_entry_that_one_output_resolves_is_judged_on_its_own_scale(factor):
+    f = pointwise(jnp.exp, lambda x: jnp.exp(x) * jnp.where(x < -20, factor, 1))
+    assert row(f, jnp.array([30.0, -30, 0])).index == (1,)
+    assert not report(f, jnp.array([30.0, -30, 0]))

@@ -109,7 +109,8 @@ def with_valid_indices(arrays: Arrays, before: Arrays) -> Arrays:
     lengths = [
         (old, new)
         for a, b in zip(before, arrays, strict=True)
-        for old, new in zip(a.shape[::-1], b.shape[::-1], strict=False)
+        for order in (1, -1)  # if an axis has gone, the others may be counted from either end
+        for old, new in zip(a.shape[::order], b.shape[::order], strict=False)
         if 0 < new < old
     ]
 

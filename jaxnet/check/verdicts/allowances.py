@@ -13,6 +13,9 @@ from jaxnet.check.verdicts.gradients import Gradients, largest, slack
 ROUNDINGS = 4
 """How many roundings of a leaf's largest entry a small one may be off by."""
 
+FINEST = 64 * DOUBLE
+"""No small entry is held to less than this share of its leaf, since float64 has digits to spare."""
+
 SHRINKS = 2.0 ** -np.array([1, 2, 3, 4, 6, 8, 10, 12])
 """The shares of the input at which a saturated function is looked at for its steep part."""
 
@@ -51,11 +54,11 @@ def small_entry(gradients: Gradients, eps: float) -> Vector:
     """
     largest_entry = gradients.by_leaf(np.max, gradients.scale)
     is_noise = (gradients.hand != 0) | (gradients.claimed != 0)
-    cancels = is_noise & (gradients.is_sum | (gradients.scale <= slack(DOUBLE) * largest_entry))
+    cancels = is_noise & gradients.may_cancel
     resolved = np.minimum(largest_entry, STEEP_ROUNDINGS * gradients.resolvable)
     # Terms cancel no more exactly than the constants in them are written.
     coarsest = max(eps, min(gradients.constants_eps, SINGLE), slack(DOUBLE) / ROUNDINGS)
-    return ROUNDINGS * np.where(cancels, coarsest * largest_entry, eps * resolved)
+    return ROUNDINGS * np.where(cancels, coarsest * largest_entry, max(eps, FINEST) * resolved)
 
 
 def kink_nearby(gradients: Gradients, eps: float) -> Vector:

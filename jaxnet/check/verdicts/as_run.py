@@ -124,7 +124,9 @@ class AsRun:
                 (margin if eps <= SINGLE else 1) * eps * gradients.sensitivity,
             )
         yield Room(
-            name_of(allowances.small_entry), "entry", gradients.allowed(allowances.small_entry, eps)
+            name_of(allowances.small_entry),
+            "entry",
+            gradients.allowed(allowances.small_entry, slack(eps) / allowances.ROUNDINGS),
         )
         for allow in (allowances.zero_gradient, allowances.saturation, allowances.kink_nearby):
             yield Room(name_of(allow), "gap", gradients.allowed(allow, eps))

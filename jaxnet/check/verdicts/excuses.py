@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxnet.check.access.compiled import SINGLE
+from jaxnet.check.access.compiled import DOUBLE, SINGLE
 from jaxnet.check.access.layout import Vector, length
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.slopes import ladder
@@ -133,11 +133,18 @@ def still_outputs(dispute: Dispute) -> Witnesses | None:
 
 
 def faint_slope(dispute: Dispute) -> Witnesses | None:
-    """Autodiff agrees, and both are off by no more than the rounding of large terms that cancel."""
+    """The miss is no more than the rounding of large terms that cancel, as the output shows them.
+
+    With autodiff against it, that must be float64's, far below what the user's dtype holds.
+    """
     samples, autodiff = dispute.measured.samples, dispute.witnesses.autodiff
-    faint = slack(samples.eps) * samples.rounding / samples.eps / dispute.measured.line.unit
-    return dispute.accept(
-        autodiff is not None and autodiff.meets(dispute.witnesses.rule) and dispute.miss <= faint
+    height = samples.rounding / samples.eps / dispute.measured.line.unit
+    if autodiff and autodiff.meets(dispute.witnesses.rule):
+        return dispute.accept(dispute.miss <= slack(samples.eps) * height)
+    has_spare_digits = samples.eps == DOUBLE < dispute.gradients.as_run.compiled.eps
+    miss = max(dispute.miss, abs(dispute.claimed - autodiff.centre) if autodiff else 0)
+    return _without_autodiff(
+        dispute.accept(has_spare_digits and miss <= HIDDEN_ROUNDING * DOUBLE * height)
     )
 
 

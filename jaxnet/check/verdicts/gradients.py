@@ -107,10 +107,13 @@ class Gradients:
         return largest(chain([self.autodiff, self.claimed], signed))  # autodiff may be blind
 
     @cached_property
-    def is_sum(self) -> Vector:
-        """Which entries feed several outputs, so that their size depends on the signs of those."""
+    def may_cancel(self) -> Vector:
+        """The entries that are 0 beside the rule's, or feed several outputs, whose signs matter."""
         sizes = [np.abs(self.nearby(None, cotangent)) for cotangent in self.likes(DRAWS + 1)]
-        return np.asarray(np.ptp(sizes, axis=0) > self.step * self.scale)
+        size = np.max(sizes, axis=0)
+        return np.asarray(
+            (np.ptp(sizes, axis=0) >= self.step * size) | (size < SINGLE * self.scale)
+        )
 
     @property
     def step(self) -> float:
