@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Room(NamedTuple):
     """An allowance: `noise` stands in for rounding, a `gap` is forgiven, `entry` is for one."""
 
     name: str
-    kind: Literal["noise", "gap", "entry"]
+    kind: str
     values: Vector
 
 
@@ -123,13 +123,15 @@ class AsRun:
                 "noise",
                 (margin if eps <= SINGLE else 1) * eps * gradients.sensitivity,
             )
-        yield Room(
-            name_of(allowances.small_entry),
-            "entry",
-            gradients.allowed(allowances.small_entry, slack(eps) / allowances.ROUNDINGS),
-        )
-        for allow in (allowances.zero_gradient, allowances.saturation, allowances.kink_nearby):
-            yield Room(name_of(allow), "gap", gradients.allowed(allow, eps))
+        # Terms that cancel may lose as many digits as any other sum.
+        coarse = max(eps, slack(eps) / AUTODIFF_MARGIN)
+        for allow, kind, precision in (
+            (allowances.small_entry, "entry", coarse),
+            (allowances.zero_gradient, "gap", coarse),
+            (allowances.saturation, "gap", eps),
+            (allowances.kink_nearby, "gap", eps),
+        ):
+            yield Room(name_of(allow), kind, gradients.allowed(allow, precision))
         yield Room("rtol", "gap", gradients.accepted)
 
     @property

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import chain, cycle, islice
+from typing import Any
 
 import numpy as np
 
@@ -108,12 +109,11 @@ class Gradients:
 
     @cached_property
     def may_cancel(self) -> Vector:
-        """The entries that are 0 beside the rule's, or feed several outputs, whose signs matter."""
+        """The entries that are 0, and all of a leaf in which the outputs' signs matter: sums."""
         sizes = [np.abs(self.nearby(None, cotangent)) for cotangent in self.likes(DRAWS + 1)]
         size = np.max(sizes, axis=0)
-        return np.asarray(
-            (np.ptp(sizes, axis=0) >= self.step * size) | (size < SINGLE * self.scale)
-        )
+        is_sum = self.by_leaf(np.any, np.ptp(sizes, axis=0) > self.step**0.5 * size)
+        return np.asarray(is_sum.astype(bool) | (size == 0))
 
     @property
     def step(self) -> float:
@@ -203,7 +203,7 @@ class Gradients:
             self._allowed[allowance, eps] = allowance(self, eps)
         return self._allowed[allowance, eps]
 
-    def by_leaf(self, summary: Callable[[Vector], float], values: Vector) -> Vector:
+    def by_leaf(self, summary: Callable[[Vector], Any], values: Vector) -> Vector:
         """A summary of each leaf's values, repeated for its entries."""
         parts = [values[leaf.span] for leaf in self.as_run.compiled.inputs.leaves]
         return np.repeat([summary(a) if len(a) else 0 for a in parts], list(map(len, parts)))
