@@ -99,7 +99,7 @@ def _recipe(step: Step, before: list[Step]) -> tuple[list[Step], list[Value]]:
 
 def _is_symmetric(array: Any) -> bool:
     array = np.asarray(array)
-    if array.ndim < 2 or not array.shape[-1] == array.shape[-2] > 1:
+    if array.ndim < 2 or not (array.shape[-1] == array.shape[-2] > 1 and np.isfinite(array).all()):
         return False
     room = ROUNDINGS * float_info(array.dtype).eps * abs(array).max(initial=0)
     return bool((abs(array - array.mT.conj()) <= room).all())
