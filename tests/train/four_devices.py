@@ -112,8 +112,8 @@ def test_a_step_splits_a_batch_that_is_already_sharded():
     assert_close(got, descent.step(run, data))
 
 
-@pytest.mark.parametrize("in_context", [False, True])
-@pytest.mark.parametrize("mesh", ["explicit", "two axes"])
+@pytest.mark.parametrize("in_context", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mesh", ["explicit", pytest.param("two axes", marks=pytest.mark.slow)])
 def test_explicitly_sharded_data_needs_no_other_argument(mesh, in_context, tmp_path):
     (descent, run), data, mesh = cnn(), (IMAGES[:20], LABELS[:20]), MESHES[mesh]
     objective, mode = descent.objective, run.mode(train=True)
@@ -134,6 +134,7 @@ def test_explicitly_sharded_data_needs_no_other_argument(mesh, in_context, tmp_p
         assert_close(results(sharded, "sharded"), expected)
 
 
+@pytest.mark.slow
 def test_a_stream_with_every_option_gives_the_result_of_one_device(tmp_path):
     def train(mesh, epochs, folder=None):
         options = {"metrics": {"accuracy": jn.accuracy}, "stop": jn.EarlyStopping(9)}

@@ -223,7 +223,9 @@ jn.fit(*cnn(), (IMAGES, LABELS), epochs=int(epochs), checkpoint=folder)
 """
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kills", [pytest.param(2, marks=pytest.mark.ci), pytest.param(50, marks=pytest.mark.slow)]
+)
 def test_sigkill_at_random_moments_changes_no_bit(kills, tmp_path):
     folder, (descent, start), dice = tmp_path / "run", cnn(), random.Random(kills)
     command = [sys.executable, "-c", SCRIPT, folder, tmp_path / "compiled"]

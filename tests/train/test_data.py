@@ -222,6 +222,7 @@ def test_batch_norm_is_refused_on_a_stream_that_dwindles_to_single_values():
         normed(lambda epoch: [(X[:n], Y[:n]) for n in (2, 1, 1)], None)
 
 
+@pytest.mark.ci
 def test_a_last_batch_of_one_joins_the_one_before(on_disk):
     whole = normed((X, Y), None)
     assert_close(normed((X, Y), 22), whole)

@@ -77,7 +77,10 @@ class Logarithm(jn.Layer):
 
 @pytest.mark.parametrize(
     ("layer", "cause", "operation"),
-    [(Magnitude, "gradient", "div"), pytest.param(Logarithm, "loss", "log", marks=pytest.mark.ci)],
+    [
+        pytest.param(Magnitude, "gradient", "div", marks=pytest.mark.ci),
+        pytest.param(Logarithm, "loss", "log", marks=pytest.mark.slow),
+    ],
 )
 def test_a_layer_is_named_with_its_line(layer, cause, operation):
     net = jn.chain(jn.Dense(1), ("mine", layer()), jn.LeakyRelu())
@@ -86,6 +89,7 @@ def test_a_layer_is_named_with_its_line(layer, cause, operation):
     assert error.place == f"layer mine, {operation} at {marked_line(layer)}"
 
 
+@pytest.mark.ci
 def test_a_loss_that_blew_up_is_blamed_on_the_rate():
     error = failure(LINE, optax.sgd(100.0), (X, Y))
     run, steps = error.run, int(error.run.step)
@@ -94,7 +98,7 @@ def test_a_loss_that_blew_up_is_blamed_on_the_rate():
     assert "Lower the learning rate" in str(error)
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_in_a_stream_the_examples_are_counted_from_the_epochs_start():
     def batches(epoch):
         x = WITH_A_ZERO if epoch == 2 else X
@@ -104,7 +108,7 @@ def test_in_a_stream_the_examples_are_counted_from_the_epochs_start():
     assert (error.epoch, error.step, error.examples.tolist()) == (3, 6, [17])
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_an_optimiser_or_a_state_may_be_to_blame():
     error = failure(LINE, optax.sgd(lambda step: 0.1 / (step != 6)))
     assert (error.cause, error.step, error.place) == ("update", 7, "b")
@@ -117,6 +121,7 @@ def test_an_optimiser_or_a_state_may_be_to_blame():
     assert (error.cause, error.step, error.place) == ("state", 4, "scale")
 
 
+@pytest.mark.ci
 def test_a_failure_that_does_not_come_again_is_called_so():
     readings = iter([WITH_A_ZERO, X])
     error = failure(jax.value_and_grad(distance), data=lambda epoch: [(next(readings), Y)])

@@ -98,7 +98,7 @@ class StraightThrough(jn.Tanh):
         return {}, dy
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_a_changed_layer_is_refused_on_half_precision_data(tmp_path):
     data = X.astype(jnp.bfloat16), LABELS
 
@@ -122,6 +122,7 @@ def test_the_start_may_differ_in_its_last_bits_and_no_more(tmp_path):
             train(tmp_path, 2, params=LINE_PARAMS | {"w": other})
 
 
+@pytest.mark.ci
 def test_other_metrics_or_another_stop_are_refused(tmp_path):
     two = {"square": lambda y, t: y * y} | SAME["metrics"]
     train(tmp_path / "two", 1, metrics=two)
@@ -136,6 +137,7 @@ def test_other_metrics_or_another_stop_are_refused(tmp_path):
             train(tmp_path, 2, **SAME | change)
 
 
+@pytest.mark.ci
 def test_a_callback_fires_for_real_steps_alone(tmp_path):
     calls = []
 
@@ -149,7 +151,7 @@ def test_a_callback_fires_for_real_steps_alone(tmp_path):
     assert len(calls) == 10
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_what_a_callback_computes_is_known_by_training_again(tmp_path):
     def on_the_host(rate):
         def scaled(g):
@@ -163,6 +165,7 @@ def test_what_a_callback_computes_is_known_by_training_again(tmp_path):
     assert_close(train(tmp_path, 3, optimizer=on_the_host(0.1))[1], train(None, 3)[1])
 
 
+@pytest.mark.ci
 def test_after_an_upgrade_the_first_epochs_decide(tmp_path, monkeypatch, trained):
     train(tmp_path, 60)
     monkeypatch.setattr(jax, "__version__", "99")
@@ -176,7 +179,7 @@ def test_after_an_upgrade_the_first_epochs_decide(tmp_path, monkeypatch, trained
     assert_close(resumed[1], train(None, 61)[1])
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_a_run_that_amplifies_rounding_is_not_refused_for_it(tmp_path, monkeypatch):
     """As on a GPU, whose sums come in another order each time."""
 
@@ -193,7 +196,7 @@ def test_a_run_that_amplifies_rounding_is_not_refused_for_it(tmp_path, monkeypat
     assert jn.fit(chaotic(2e-7), run, X, epochs=5, checkpoint=tmp_path)[0].epoch == 5
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_a_short_run_is_trained_again_to_its_end(tmp_path, monkeypatch):
     def late_drop(factor):
         return optax.sgd(optax.piecewise_constant_schedule(0.001, {300: factor}))
@@ -204,7 +207,7 @@ def test_a_short_run_is_trained_again_to_its_end(tmp_path, monkeypatch):
         train(tmp_path, 70, optimizer=late_drop(1.0))
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_each_shape_in_a_stream_counts(tmp_path):
     def train(cut):
         descent = jn.Descent(of_errors(lambda e: e[:cut] ** 2), SGD, batch_size=None)
@@ -240,7 +243,7 @@ def test_a_version_1_checkpoint_still_resumes(tmp_path, trained):
     assert_identical(stored_call(tmp_path, 5), resumed)
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"activation": jn.Sigmoid()}, {"rate": 0.0101}])
 def test_a_version_1_checkpoint_refuses_another_run(change, tmp_path):
     shutil.copy(Path(__file__).parent / "version_1" / FIRST, tmp_path)

@@ -131,6 +131,7 @@ def test_an_outside_model_reports_through_has_aux(report, metrics):
     assert_close(found, {"loss": LOSSES.mean(), "accuracy": RIGHT.mean()})
 
 
+@pytest.mark.slow
 def test_a_stateful_model_reports_its_metrics_and_its_weights():
     inner = outside(
         lambda losses, y, right, w: (losses @ w / w.sum(), {"accuracy": right, "weight": w})
@@ -214,7 +215,7 @@ def test_a_named_metric_is_watched_in_its_own_direction():
         jn.fit(FULL, line_run(), (X, Y), epochs=1, stop=jn.EarlyStopping(3))
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_divergence_keeps_the_best_run_too():
     descent = replace(FULL, optimizer=optax.sgd(lambda step: 0.1 / (step != 9)))
     with pytest.raises(jn.DivergenceError) as caught:
@@ -255,7 +256,7 @@ def test_the_plot_has_a_panel_for_each_quantity():
     pyplot.close(figure)
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_metrics_come_through_the_gram_blocks():
     x = np.random.RandomState(0).normal(size=(83, 600)).astype(np.float32) / 20
     net = jn.chain(jn.Dense(128), jn.Tanh(), jn.Dense(1))

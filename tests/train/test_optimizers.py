@@ -101,7 +101,7 @@ def test_lookahead_trains_the_fast_parameters_and_evaluates_the_slow():
     assert_close((run.params, run.eval_params), (fast, slow))
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 @pytest.mark.parametrize("opaque", [False, True])
 def test_sam_steps_from_the_gradient_at_the_worst_point_nearby(opaque):
     params = LINE_PARAMS
@@ -114,13 +114,14 @@ def test_sam_steps_from_the_gradient_at_the_worst_point_nearby(opaque):
     assert_close(train(sam, 2 if opaque else 5)[0].eval_params, params)
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_sophia_gets_its_curvature_from_the_hand_rules():
     optimizer = contrib.sophia(0.01, update_interval=2, clip_threshold=None, gamma=1.0, eps=0.1)
     expected, _ = by_the_docs(optimizer, lambda params: {"obj_fn": loss})
     assert_close(train(optimizer)[0].params, expected)
 
 
+@pytest.mark.ci
 def test_dpsgd_clips_each_examples_gradient():
     def each(params):
         return jax.vmap(jax.grad(loss), (None, 0, 0))(params, X, Y)
@@ -133,8 +134,8 @@ def test_dpsgd_clips_each_examples_gradient():
     "guard",
     [
         optax.apply_if_finite(SGD, 2),
-        pytest.param(optax.chain(optax.zero_nans(), SGD), marks=pytest.mark.ci),
-        pytest.param(optax.MultiSteps(SGD, 1, True, optax.skip_not_finite), marks=pytest.mark.ci),
+        pytest.param(optax.chain(optax.zero_nans(), SGD), marks=pytest.mark.slow),
+        pytest.param(optax.MultiSteps(SGD, 1, True, optax.skip_not_finite), marks=pytest.mark.slow),
     ],
 )
 def test_a_guard_skips_a_bad_batch_and_leaves_it_out_of_the_history(guard):
@@ -146,6 +147,7 @@ def test_a_guard_skips_a_bad_batch_and_leaves_it_out_of_the_history(guard):
     assert_close((run.params, history.loss), (expected.params, plain.loss.reshape(2, 2).mean(1)))
 
 
+@pytest.mark.ci
 def test_a_guard_that_gives_up_ends_in_divergence():
     broken = jax.value_and_grad(
         lambda params, batch: jnp.log(-LINE(params, batch)) * params["b"][0]
@@ -155,7 +157,7 @@ def test_a_guard_that_gives_up_ends_in_divergence():
     assert caught.value.epoch == 3
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_a_guard_that_skips_every_batch_is_no_success():
     with pytest.raises(ValueError, match=r"data\[0\] holds NaN"):
         train(optax.apply_if_finite(SGD, 999), data=(np.where(X > 2, np.nan, X), Y))
@@ -196,7 +198,7 @@ def test_what_cannot_work_is_refused_at_init(optimizer, state, message):
         jn.Descent(LINE, optimizer, batch_size=5).init(LINE_PARAMS, KEY, state)
 
 
-@pytest.mark.parametrize("optimizer", [SGD, pytest.param(optax.lbfgs(), marks=pytest.mark.ci)])
+@pytest.mark.parametrize("optimizer", [SGD, pytest.param(optax.lbfgs(), marks=pytest.mark.slow)])
 def test_complex_parameters_descend(optimizer):
     goal = np.complex64([1 + 2j, -3j])
     objective = jax.value_and_grad(lambda z, batch: ((z - goal) * (z - goal).conj()).real.sum())

@@ -39,6 +39,7 @@ def test_a_striped_order_holds_each_example_once(count, monkeypatch):
     assert (np.sort(order) == np.arange(count)).all()
 
 
+@pytest.mark.slow
 def test_a_striped_order_mixes_sorted_classes_anew_in_each_epoch():
     first, second = (
         np.concatenate(list(striped_order(replace(line_run(), epoch=epoch), 64_000, 64, 2624)))
