@@ -20,6 +20,9 @@ from jaxnet.check.verdicts.table import Verdict
 AUTODIFF_MARGIN = 16
 """How many times plain autodiff's error a rule may have. Half precision has less to spare."""
 
+UNKNOWN_LOSS = 4
+"""Without autodiff, a rule must keep this many times half its digits, which float16 would not."""
+
 OWN_SCALE = 16
 """How many times its share of the leaf's room one entry may take, since errors vary by chance."""
 
@@ -114,15 +117,14 @@ class AsRun:
         margin = min(slack(eps) / eps, AUTODIFF_MARGIN)
         if (loss := gradients.autodiff_loss) is not None:
             yield Room("autodiff loses as much", "noise", margin * self._with_variant(loss))
+        elif eps <= SINGLE:
+            yield Room("no baseline", "noise", eps**0.5 / UNKNOWN_LOSS * gradients.scale)
         # A half-precision kernel is expected to keep in float32 what plain autodiff keeps.
-        if loss is not None and eps > SINGLE:
-            yield Room("conditioning", "entry", margin * eps * gradients.sensitivity)
+        is_half, moved = eps > SINGLE, eps * gradients.sensitivity
+        if is_half and loss is not None:
+            yield Room("conditioning", "entry", margin * moved)
         else:
-            yield Room(
-                "conditioning",
-                "noise",
-                (margin if eps <= SINGLE else 1) * eps * gradients.sensitivity,
-            )
+            yield Room("conditioning", "noise", moved if is_half else margin * moved)
         # Terms that cancel may lose as many digits as any other sum.
         coarse = max(eps, slack(eps) / AUTODIFF_MARGIN)
         for allow, kind, precision in (
