@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class Room(NamedTuple):
     """An allowance: `noise` stands in for rounding, a `gap` is forgiven, `entry` is for one."""
 
     name: str
-    kind: str
+    kind: Literal["noise", "gap", "entry"]
     values: Vector
 
 
@@ -125,15 +125,17 @@ class AsRun:
             yield Room("conditioning", "entry", margin * moved)
         else:
             yield Room("conditioning", "noise", moved if is_half else margin * moved)
-        # Terms that cancel may lose as many digits as any other sum.
-        coarse = max(eps, slack(eps) / AUTODIFF_MARGIN)
-        for allow, kind, precision in (
-            (allowances.small_entry, "entry", coarse),
-            (allowances.zero_gradient, "gap", coarse),
-            (allowances.saturation, "gap", eps),
-            (allowances.kink_nearby, "gap", eps),
+        # Terms that cancel may lose as many digits as the leaf, or as any other sum.
+        small = np.where(
+            gradients.may_cancel, np.inf, gradients.allowed(allowances.small_entry, eps)
+        )
+        yield Room(name_of(allowances.small_entry), "entry", small)
+        for allow, precision in (
+            (allowances.zero_gradient, max(eps, slack(eps) / AUTODIFF_MARGIN)),
+            (allowances.saturation, eps),
+            (allowances.kink_nearby, eps),
         ):
-            yield Room(name_of(allow), kind, gradients.allowed(allow, precision))
+            yield Room(name_of(allow), "gap", gradients.allowed(allow, precision))
         yield Room("rtol", "gap", gradients.accepted)
 
     @property

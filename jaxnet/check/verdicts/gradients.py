@@ -113,7 +113,7 @@ class Gradients:
         sizes = [np.abs(self.nearby(None, cotangent)) for cotangent in self.likes(DRAWS + 1)]
         size = np.max(sizes, axis=0)
         is_sum = self.by_leaf(np.any, np.ptp(sizes, axis=0) > self.step**0.5 * size)
-        return np.asarray(is_sum.astype(bool) | (size == 0))
+        return np.asarray(is_sum.astype(bool) | ((size == 0) & (self.hand != 0)))
 
     @property
     def step(self) -> float:
