@@ -118,7 +118,11 @@ class AsRun:
         if (loss := gradients.autodiff_loss) is not None:
             yield Room("autodiff loses as much", "noise", margin * self._with_variant(loss))
         elif eps <= SINGLE:
-            yield Room("no baseline", "noise", eps**0.5 / UNKNOWN_LOSS * gradients.scale)
+            yield Room(
+                "no baseline",
+                "noise",
+                eps**0.5 / UNKNOWN_LOSS * np.maximum(gradients.scale, gradients.vanishing),
+            )
         # A half-precision kernel is expected to keep in float32 what plain autodiff keeps.
         is_half, moved = eps > SINGLE, eps * gradients.sensitivity
         if is_half and loss is not None:
