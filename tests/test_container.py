@@ -94,9 +94,9 @@ def blamed(net, x=X, **options):
     ("net", "path"),
     [
         (jn.chain(Repeat(BLOCK)), "repeat_0/body/tanh_0"),
-        pytest.param(Twice(BLOCK), "body/tanh_0", marks=pytest.mark.ci),
-        pytest.param(EachRow(Repeat(BLOCK, 2)), "body/body/tanh_0", marks=pytest.mark.ci),
-        pytest.param(ScanningChain(BLOCK.children), "tanh_0", marks=pytest.mark.ci),
+        pytest.param(Twice(BLOCK), "body/tanh_0", marks=pytest.mark.slow),
+        pytest.param(EachRow(Repeat(BLOCK, 2)), "body/body/tanh_0", marks=pytest.mark.slow),
+        pytest.param(ScanningChain(BLOCK.children), "tanh_0", marks=pytest.mark.slow),
     ],
 )
 def test_a_fault_is_blamed_on_the_child(net, path):
@@ -104,6 +104,7 @@ def test_a_fault_is_blamed_on_the_child(net, path):
     assert blamed(net.replace(**{path: DoubledTanh()})) == {path}
 
 
+@pytest.mark.ci
 def test_a_fault_in_the_wiring_is_blamed_on_the_container_unless_it_is_meant():
     class Averaging(Twice):
         def backward(self, params, saved, dy):
@@ -114,6 +115,7 @@ def test_a_fault_in_the_wiring_is_blamed_on_the_container_unless_it_is_meant():
     assert blamed(net, inexact=["averaging_0"]) == set()
 
 
+@pytest.mark.ci
 def test_a_fault_at_one_step_of_a_loop_is_still_the_childs():
     class Count(jn.Layer):
         def forward(self, params, x, mode):

@@ -23,7 +23,11 @@ def both_ways(objective, params, batch):
     return jax.jit(both)(params, batch)
 
 
-@pytest.mark.parametrize("counts", [COUNTS, COUNTS[:, 0]], ids=["positions", "examples"])
+@pytest.mark.parametrize(
+    "counts",
+    [COUNTS, pytest.param(COUNTS[:, 0], marks=pytest.mark.slow)],
+    ids=["positions", "examples"],
+)
 @pytest.mark.parametrize(
     ("ending", "loss", "target", "junk"),
     [
@@ -47,6 +51,7 @@ def test_a_whole_weight_is_that_many_copies(x64, ending, loss, target, junk, cou
     chex.assert_trees_all_close(*results, expected, rtol=1e-12)
 
 
+@pytest.mark.ci
 def test_weights_pass_the_checks():
     assert jn.check_objective(OBJECTIVE, PARAMS, (X, np.where(COUNTS, LABELS, -100), COUNTS))
 

@@ -124,6 +124,8 @@ class Attend(Layer):
         dy = widen(dy).reshape(q.shape)
         dv = jnp.einsum("bghij,bighf->bjgf", p * keep, dy)
         dp = jnp.einsum("bighf,bjgf->bghij", dy, v) * keep
+        # Rounding leaves a trace of the mean, which large keys would magnify. So take it out twice.
+        dp -= (dp * p).sum(-1, keepdims=True)
         ds = p * (dp - (dp * p).sum(-1, keepdims=True)) * q.shape[-1] ** -0.5
         dq = jnp.einsum("bghij,bjgf->bighf", ds, k)
         dk = jnp.einsum("bghij,bighf->bjgf", ds, q)

@@ -106,6 +106,7 @@ def test_a_network_with_state_keys_and_nesting(train):
     assert_twin_agrees(net, x, params, jn.Mode(jax.random.key(0), state, train))
 
 
+@pytest.mark.slow
 def test_branches_ties_and_a_users_container():
     @dataclass(frozen=True)
     class Halved(jn.Container):

@@ -45,6 +45,7 @@ def test_chunks_add_up_to_the_whole(x64, net, shape):
     chex.assert_trees_all_close(got, expected, rtol=0, atol=1e-12)
 
 
+@pytest.mark.ci
 def test_weights_and_measures_add_up_over_chunks(x64):
     objective, params, (x, _) = problem(MLP, (131, 2, 5), "float64")
     rng = np.random.default_rng(0)

@@ -50,8 +50,8 @@ def assert_agrees(net, batch):
     [
         [jn.Attention(4, causal=True, kv_heads=2), jn.Gelu()],
         [jn.Lstm(3, reverse=True)],
-        pytest.param([jn.Attention(2, rotary=True, dropout=0.3)], marks=ci),
-        pytest.param([jn.Tanh(), jn.Lstm(3)], marks=ci),
+        pytest.param([jn.Attention(2, rotary=True, dropout=0.3)], marks=pytest.mark.slow),
+        pytest.param([jn.Tanh(), jn.Lstm(3)], marks=pytest.mark.slow),
         pytest.param(
             [jn.Attention(4, causal=True, kv_heads=1, dropout=0.3)], marks=pytest.mark.slow
         ),
@@ -80,6 +80,7 @@ def test_a_tied_head_with_weights_for_examples(small):
     assert_agrees(TIED, (TOKENS, LABELS, np.array([2, 0, 0.5])))
 
 
+@ci
 def test_a_bad_label_or_token_still_shows(small):
     net = jn.chain(jn.Embedding(7, 2), jn.Lstm(2), jn.Dense(7))
     params, step = random_params(RNG, net, TOKENS), jax.jit(jn.Objective(net, LOSS).value_and_grad)

@@ -18,8 +18,8 @@ CASES = [
         kind, dtype, seed, marks=() if (kind, dtype) in QUICK and not seed else pytest.mark.slow
     )
     for kind in DRAW
-    for dtype in ("float32", "float64")
-    for seed in range(4)
+    for dtype, seeds in [("float32", 4), ("float64", 4), ("bfloat16", 1), ("float16", 1)]
+    for seed in range(seeds)
 ]
 
 
@@ -41,3 +41,10 @@ def test_a_convolutional_network_passes_end_to_end(dtype):
         x = np.random.default_rng(0).standard_normal((4, 6, 5, 1)).astype(dtype)
         objective = jn.Objective(net, jn.SoftmaxCrossEntropy())
         assert jn.check_objective(objective, net.init(jax.random.key(0), x), (x, np.arange(4) % 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("kind", ["attention", "lstm", "gru", "positions", "rms_norm"])
+def test_a_search_finds_no_fault_in_a_sequence_layer(kind, dtype):
+    assert jn.search(*random_case(kind, 0, dtype))

@@ -19,6 +19,8 @@ from tests.layers.helpers import (
 
 WINDOWED = ["conv", "max_pool", "mean_pool"]
 SEEDED = [(kind, seed) for kind in DRAW for seed in range(4 if kind in WINDOWED else 1)]
+COSTLY = {"attention_options", "lstm", "gru", "recurrent", "sum", "concatenate", "tied"}
+KINDS = [pytest.param(k, marks=pytest.mark.slow if k in COSTLY else ()) for k in DRAW]
 SWEEP = [pytest.param(k, seed, marks=pytest.mark.slow) for k in DRAW for seed in range(4, 16)]
 
 
@@ -39,7 +41,7 @@ def test_hand_rule_equals_autodiff(x64, kind, seed):
     chex.assert_trees_all_close(hand, auto, rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("kind", DRAW)
+@pytest.mark.parametrize("kind", KINDS)
 def test_extreme_and_missing_values(kind):
     layer, params, x = random_case(kind, 0, "float32")
     dy = random_dy(layer, params, x)
@@ -48,7 +50,7 @@ def test_extreme_and_missing_values(kind):
     assert np.isnan(y).any()
 
 
-@pytest.mark.parametrize("kind", DRAW)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.ci
 def test_bfloat16_follows_float32(kind):
     layer, params, x = random_case(kind, 0, jnp.bfloat16)

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import jaxnet as jn
-from tests.layers.helpers import both_ways, random_dy, random_params
+from jaxnet.layers.attention import Attend
+from tests.layers.helpers import both_ways, compiled_by_hand, random_dy, random_params
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(3, 5, 4))
@@ -22,9 +23,9 @@ LOSS = jn.SoftmaxCrossEntropy()
     "mixer",
     [
         jn.Attention(2, rotary=True, kv_heads=1),
-        jn.Lstm(4),
-        pytest.param(jn.Attention(2, causal=True), marks=pytest.mark.ci),
-        pytest.param(jn.Gru(4, reverse=True), marks=pytest.mark.ci),
+        pytest.param(jn.Lstm(4), marks=pytest.mark.ci),
+        pytest.param(jn.Attention(2, causal=True), marks=pytest.mark.slow),
+        pytest.param(jn.Gru(4, reverse=True), marks=pytest.mark.slow),
     ],
     ids=["attention", "lstm", "causal", "gru"],
 )
@@ -44,6 +45,7 @@ def test_a_padded_batch_is_its_sequences_one_at_a_time(x64, mixer):
 
 
 @pytest.mark.parametrize("layer", [jn.Attention(2), jn.Lstm(2)], ids=["attention", "lstm"])
+@pytest.mark.ci
 def test_a_sequence_of_padding_alone_gives_zeros_and_finite_gradients(x64, layer):
     net, mask = jn.Padded(layer), MASK & [[True], [False], [True]]
     x = np.where(mask[..., None], X, np.nan), mask
@@ -72,6 +74,15 @@ def test_attention_drops_weights_at_its_rate_and_only_in_training():
     np.testing.assert_allclose(jax.jit(layer)(params, x), 1 / 64)
 
 
+def test_large_offsets_in_keys_and_values_do_not_reach_the_queries_gradient():
+    """With equal keys, the weights do not depend on the query."""
+    x = RNG.normal(size=(4, 5, 3)).astype("float32") * np.float32([1, 0, 1]) + np.float32(
+        [0, 30, 1e3]
+    )
+    _, (_, dx) = compiled_by_hand(Attend(1, 1, False, 0), {}, x, np.ones((4, 5, 1), "float32"))
+    assert abs(dx[..., 0]).max() < 2e-5
+
+
 @dataclass(frozen=True)
 class Leaky(jn.Layer):
     """h′ = a·h + x. With `forgets`, the rule does not pass dh back."""
@@ -90,6 +101,7 @@ class Leaky(jn.Layer):
         return {"a": (dh * saved).sum()}, (params["a"] * dh * (not self.forgets), dh)
 
 
+@pytest.mark.ci
 def test_a_users_cell_runs_through_time_and_is_blamed_for_its_fault():
     net, x = jn.chain(jn.Recurrent(Leaky())), np.ones((1, 4, 1), "float32")
     params = net.init(jax.random.key(0), x)

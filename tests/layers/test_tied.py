@@ -32,6 +32,7 @@ def test_whole_layers_and_several_ties(x64):
     chex.assert_trees_all_close(*both(params, (x, x)), rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_fault_is_blamed_on_the_child():
     class Doubled(jn.Dense):
         def backward(self, params, saved, dy):
