@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -168,4 +169,4 @@ def _is_jaxs(primitive: Any) -> bool:
 
 
 def _is_key(value: Any) -> bool:
-    return hasattr(value, "dtype") and bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+    return hasattr(value, "dtype") and bool(jnp.issubdtype(value.dtype, jax.dtypes.prng_key))

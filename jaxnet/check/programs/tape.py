@@ -150,7 +150,8 @@ class Tape:
 
     def run(self, jaxpr: Jaxpr, operands: Sequence[Any], place: Place | None = None) -> list[Any]:
         """Step through a jaxpr, and give its results."""
-        inner, place = getattr(jaxpr, "jaxpr", jaxpr), place or Place()
+        inner: Jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+        place = place or Place()
         known = dict(zip(inner.invars, operands, strict=True))
         for operand, name in zip(operands, inner.debug_info.arg_names or (), strict=False):
             if isinstance(operand, Value) and not name.startswith(
