@@ -73,7 +73,7 @@ class HoistedLstm(StandIn):
 def _activated(z: Array) -> Array:
     """All four gates in one pass, since σ(z) = tanh(z / 2) / 2 + 1 / 2."""
     half = np.repeat([[0.5, 0.5, 1, 0.5]], z.shape[1] // 4, 1).astype(z.dtype)
-    return jnp.tanh(z * half) * half + (1 - half)
+    return jnp.add(jnp.tanh(z * half) * half, 1 - half)
 
 
 _AFFINE = Dense(1)
