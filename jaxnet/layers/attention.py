@@ -149,7 +149,9 @@ class Attend(Layer):
             raise LayerError(
                 self, "the mode has no key, expected Mode(key=..., train=True) to draw a mask"
             )
-        return jax.random.split(mode.key, (len(q), *q.shape[2:4], q.shape[1]))
+        # The rows need one entry each, and a key from `PRNGKey` is an array of plain integers.
+        key = jax.random.wrap_key_data(mode.key) if mode.key.dtype == jnp.uint32 else mode.key
+        return jax.random.split(key, (len(q), *q.shape[2:4], q.shape[1]))
 
     def keep(self, row_keys: Array | None, length: int, dtype: Any) -> Array | float:
         """Dropout's factor for each weight in these rows: 0, or 1 / (1 − rate)."""

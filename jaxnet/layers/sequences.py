@@ -43,7 +43,7 @@ class Embedding(Layer):
                 index = first_false(known)
                 raise LayerError(
                     self,
-                    f"the input holds {tokens[index]} at index {index}, "
+                    f"the input holds {tokens[index]} at index {index} of this batch, "
                     f"expected tokens from 0 to {self.count - 1}",
                 )
 

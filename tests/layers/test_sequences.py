@@ -63,11 +63,12 @@ def test_the_last_position_skips_padding(x64):
     np.testing.assert_array_equal(y, X[[0, 1, 2], [2, 4, 4]])
 
 
-def test_attention_drops_weights_at_its_rate_and_only_in_training():
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_attention_drops_weights_at_its_rate_and_only_in_training(make_key):
     """With zero scores and one-hot values, the output is the attention weights."""
     layer, x = jn.Attention(1, bias=False, dropout=0.25), np.eye(64, dtype="float32")[None]
     params = {"qkv": {"w": np.c_[0 * x[0], 0 * x[0], x[0]]}, "out": {"w": x[0]}}
-    weights = 64 * np.asarray(jax.jit(layer)(params, x, jn.Mode(jax.random.key(0), train=True)))
+    weights = 64 * np.asarray(jax.jit(layer)(params, x, jn.Mode(make_key(0), train=True)))
     assert np.unique(weights.round(4)) == pytest.approx([0, 4 / 3], abs=1e-3)
     assert np.mean(weights == 0) == pytest.approx(0.25, abs=0.03)
     assert len(np.unique(weights[0], axis=0)) == 64
