@@ -57,7 +57,11 @@ def test_indices_repeat_but_stay_inside_the_table():
         def backward(g, table, ids):
             return getattr(jnp.zeros_like(table).at[ids], how)(g), None
 
-        return with_rule(lambda table, ids: table[ids], backward), normal(9, 2), jnp.array([8, 2, 5])
+        return (
+            with_rule(lambda table, ids: table[ids], backward),
+            normal(9, 2),
+            jnp.array([8, 2, 5]),
+        )
 
     ids = jn.search(*lookup("set"), **QUICK).args[1]
     assert ids.tolist() == [ids[0]] * 2
