@@ -1,5 +1,4 @@
 """Neural networks with hand-written gradients, and a checker for any gradient in JAX."""
-# ruff: noqa: F405
 
 from jaxnet import octave
 from jaxnet.check.audit import audit
@@ -9,15 +8,16 @@ from jaxnet.check.networks import check_layer, check_objective
 from jaxnet.check.numerical import NumericalEstimate, numerical_estimate, numerical_grad
 from jaxnet.check.reports.report import GradientError, Report, Row
 from jaxnet.check.search import search
-from jaxnet.core import *  # noqa: F403
-from jaxnet.core.autodiff import custom_vjp
+from jaxnet.core.autodiff import AutodiffLayer, custom_vjp
 from jaxnet.core.chain import Chain, chain
+from jaxnet.core.container import Container
 from jaxnet.core.layer import Layer, LayerError, Mode
 from jaxnet.core.loss import Loss
+from jaxnet.core.summary import Summary, summary
 from jaxnet.core.trace import LayerTrace
-from jaxnet.layers import *  # noqa: F403
 from jaxnet.layers.activations import Gelu, LeakyRelu, Relu, Sigmoid, Softmax, Tanh
-from jaxnet.layers.branches import Residual
+from jaxnet.layers.attention import Attention
+from jaxnet.layers.branches import Concatenate, Residual, Sum
 from jaxnet.layers.conv import Conv
 from jaxnet.layers.dense import Dense, Flatten
 from jaxnet.layers.dropout import Dropout
@@ -29,12 +29,25 @@ from jaxnet.layers.losses import (
     SigmoidCrossEntropy,
     SoftmaxCrossEntropy,
 )
-from jaxnet.layers.norm import BatchNorm, LayerNorm
+from jaxnet.layers.norm import BatchNorm, LayerNorm, RmsNorm
 from jaxnet.layers.pooling import MaxPool, MeanPool, PyramidPool
+from jaxnet.layers.recurrent import Gru, Lstm, Recurrent
+from jaxnet.layers.sequences import Embedding, LastPosition, Padded, Positions
+from jaxnet.layers.tied import Tied, tie
 from jaxnet.objective import Objective
-from jaxnet.train import *  # noqa: F403
+from jaxnet.train.checkpoints.storage import load, save
+from jaxnet.train.descent import Descent
+from jaxnet.train.errors import CheckpointError, DivergenceError, Interrupted, SaveError
+from jaxnet.train.evaluate import evaluate, predict
+from jaxnet.train.fit import fit
+from jaxnet.train.lbfgs.minimize import Minimum, cost_function, minimize
+from jaxnet.train.metrics import accuracy
+from jaxnet.train.models import Stateful
+from jaxnet.train.run import History, Run
+from jaxnet.train.stopping import EarlyStopping
 
 __all__ = [
+    "Attention",
     "AutodiffLayer",
     "BatchNorm",
     "BinaryCrossEntropy",
@@ -49,17 +62,21 @@ __all__ = [
     "DivergenceError",
     "Dropout",
     "EarlyStopping",
+    "Embedding",
     "Flatten",
     "Gelu",
     "GradientError",
+    "Gru",
     "History",
     "Interrupted",
+    "LastPosition",
     "Layer",
     "LayerError",
     "LayerNorm",
     "LayerTrace",
     "LeakyRelu",
     "Loss",
+    "Lstm",
     "MaxPool",
     "MeanPool",
     "MeanSquaredError",
@@ -67,10 +84,14 @@ __all__ = [
     "Mode",
     "NumericalEstimate",
     "Objective",
+    "Padded",
+    "Positions",
     "PyramidPool",
+    "Recurrent",
     "Relu",
     "Report",
     "Residual",
+    "RmsNorm",
     "Row",
     "Run",
     "SaveError",

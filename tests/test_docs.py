@@ -19,7 +19,6 @@ import jaxnet as jn
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-PUBLIC = sorted({*jn.__all__, *jn.core.__all__, *jn.layers.__all__, *jn.train.__all__})
 NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?")
 OK_ENTRY = re.compile(r"\[[\d, ]*\](?: +\S+){4}(?=.* ok(?: to|, 0) )")
 """The worst entry of a report's ok row, with its values. Rounding decides which one that is."""
@@ -111,7 +110,7 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[2:] if f"docs/{page.name}" not in readme] == []
 
 
-@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize("name", jn.__all__)
 def test_every_public_name_is_documented(name):
     docstring = getattr(jn, name).__doc__
     assert docstring

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 from jax.extend.linear_util import wrap_init
 
-from jaxnet.check.access.compiled import settings
+from jaxnet.check.access.compiled import optional, settings
 from jaxnet.check.programs import births, jaxprs, names
 from jaxnet.check.programs.births import Birth, Mask, not_finite
 from jaxnet.check.programs.jaxprs import Equation, Jaxpr
@@ -113,8 +113,10 @@ def _differentiated(jaxpr: Jaxpr, arrays: list[Any], seed: int) -> tuple[Any, An
     try:
         return results, jax.vjp(function, floats)[1](cotangents), cotangents
     except ValueError:  # Some things, such as a while loop, allow only forward mode.
-        tangents = list(map(tape.noise, floats))
-        return results, jax.jvp(function, [floats], [tangents])[1], cotangents
+        with optional("forward mode"):
+            tangents = list(map(tape.noise, floats))
+            return results, jax.jvp(function, [floats], [tangents])[1], cotangents
+        raise
 
 
 def _enters(equation: Equation, is_live: bool) -> bool:

@@ -27,6 +27,9 @@ from jaxnet.objective import Objective
 POINTS_A_SHAPE = 16
 """The budget allows one new shape for this many points, since each shape is compiled."""
 
+FEWEST_INSIDE = 0.1
+"""A search says nothing if it has fewer points inside the domain than this for each outside."""
+
 MEMBERS = 3
 """The length of the axis that `vmap` is tried over."""
 
@@ -94,6 +97,7 @@ def search(
 
     rng, tried = np.random.default_rng(seed), Counter[str]()
     with np.errstate(all="ignore"), progress_bar("point", budget, after=PATIENCE) as progress:
+        target.accepts(shapes.shapes_of(target.example))  # as a measure for the others
         free = shapes.dimensions(shapes.shapes_of(target.example), target.accepts)
         if start.verdict == "wrong":
             example = Candidate("", target.example, target.example)
@@ -115,16 +119,20 @@ def search(
             ):
                 return conclude(_found(mapped, report, mapped.args, "only under vmap"), raises)
 
+    outside = tried.pop(_OUTSIDE, 0)
     kinds = ", ".join(f"{kind} ({count})" for kind, count in tried.items() if count)
     jitted = ", all under jit" if target.programs else ""
     hint = f"no fault was found at {tried.total()} points{jitted}: {kinds}"
-    verdict = Row("ok", name, hint=hint) if kinds else Row("inconclusive", name, hint=_NOWHERE)
+    hint += f". Another {outside} lay outside the domain" * bool(outside)
+    verdict = Row(
+        "ok" if tried.total() > FEWEST_INSIDE * outside else "inconclusive", name, hint=hint
+    )
     return conclude([*start.rows, verdict], raises)
 
 
 def _convicts(target: Target, arrays: Arrays, kind: str, tried: Counter[str]) -> bool:
     outlook = target.screen(arrays)
-    tried[kind] += outlook != "outside"
+    tried[_OUTSIDE if outlook == "outside" else kind] += 1
     return outlook == "suspect" and target.is_wrong(arrays)
 
 
@@ -149,8 +157,9 @@ def _candidates(
         arrays = shapes.with_shapes(example, new, rng)
         return Candidate("shapes", arrays, arrays)
 
-    special = islice(values.special_points(example, thresholds, rng), budget - count)
-    return chain(special, map(at, other_shapes))
+    special = values.special_points(example, thresholds, rng)
+    new = (point for point in special if not all(map(np.array_equal, point.arrays, example)))
+    return chain(islice(new, budget - count), map(at, other_shapes))
 
 
 def _under_vmap(target: Target, rng: np.random.Generator) -> Iterator[Target]:
@@ -167,6 +176,8 @@ def _under_vmap(target: Target, rng: np.random.Generator) -> Iterator[Target]:
         )
         inside = (arrays for arrays in drawn if target.screen(arrays) != "outside")
         members = [target.example, *islice(inside, MEMBERS - 1)]
+        if len(members) == 1:
+            continue
         columns = zip(zip(*members, strict=True), owners, strict=True)
         stacked = [np.stack(column) if owner in chosen else column[0] for column, owner in columns]
         axes = tuple(0 if i in chosen else None for i in range(len(leaves)))
@@ -178,5 +189,5 @@ def _found(target: Target, report: Report, args: Any, when: str) -> Report:
     return replace(report, args=args, found=f"the gradient is wrong {when}", line=line)
 
 
-_ORDINARY = "at ordinary values"
-_NOWHERE = "the function is refused, or not finite, at every point that was tried"
+_ORDINARY = "at the example itself"
+_OUTSIDE = "outside"

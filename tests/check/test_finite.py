@@ -213,3 +213,10 @@ def test_the_inner_functions_take_a_cotangent_or_a_gradient_written_by_hand():
     assert births_in_results(by_hand, X + 1) == []
     assert births_in_gradient(lambda x: 1e30 * x, X, cotangents=[np.ones_like(X)]) == []
     assert len(births_in_gradient(lambda x: 1e30 * x, X, cotangents=[1e30 * X])) == 1
+
+
+def test_a_rule_that_jax_refuses_raises_its_own_error():
+    f = jax.custom_vjp(lambda x: x.sum())
+    f.defvjp(lambda x: (x.sum(), None), lambda _, g: (g,))
+    with pytest.raises(ValueError, match="shape"):
+        jn.check_finite(f, jnp.ones(3))

@@ -37,6 +37,19 @@ def test_where_narrows_the_domain_and_the_report_says_what_was_tried():
         jn.search(f, -jnp.ones(2), where=lambda x: x > 0)
 
 
+def test_a_search_that_finds_no_point_in_the_domain_says_nothing():
+    shares = jnp.array([0.2, 0.3, 0.5])
+    found = jn.search(jnp.log, shares, where=lambda p: p.sum() == 1, **QUICK)
+    assert found.verdict == "inconclusive"
+    assert "outside the domain" in found.rows[-1].hint
+
+
+@pytest.mark.ci
+def test_a_block_of_thousands_is_read_from_the_program():
+    f = with_rule(jnp.exp, lambda g, x: (g * jnp.exp(x) * (jnp.arange(len(x)) < 20_480),))
+    assert jn.search(f, normal(5), raises=False).args[0].shape == (20_481,)
+
+
 def test_a_threshold_is_read_from_the_program():
     f = with_rule(lambda x: jnp.clip(x, -6.3, 6.3), lambda g, x: (g * (abs(x) < 6.4),))
     assert 6.3 < abs(jn.search(f, normal(4), **QUICK).args[0].item()) < 6.4

@@ -7,6 +7,7 @@ from itertools import chain, combinations, islice, zip_longest
 from typing import TypeAlias
 
 import numpy as np
+from jax.extend import core
 
 from jaxnet.check.hunting.values import Arrays, redrawn
 from jaxnet.check.programs import jaxprs
@@ -16,7 +17,7 @@ Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 Dimension: TypeAlias = tuple[tuple[int, int], ...]
 """Axes that must change together, each as `(array, axis)`."""
 
-SIZES = (131, 1, 1031, 3, 64, 2, 33, 17, 129, 7, 257, 63)
+SIZES = (131, 1, 1031, 3, 16_411, 64, 2, 33, 17, 129, 7, 257, 63)
 """Primes past the usual blocks, sizes that vanish or broadcast, and those around powers of two."""
 
 MOST_ENTRIES = 2**17
@@ -89,9 +90,12 @@ def special_shapes(
 
 
 def blocks_in(programs: Sequence[jaxprs.Jaxpr], shapes: Shapes) -> list[int]:
-    """Sizes that programs use and the arguments do not have: those of blocks, tiles and chunks."""
+    """Sizes and counts in programs that the arguments do not have: those of blocks and tiles."""
     variables = (v for p in programs for e in jaxprs.equations(p) for v in (*e.invars, *e.outvars))
     sizes = {size for variable in variables for size in getattr(variable.aval, "shape", ())}
+    atoms = (v for p in programs for e in jaxprs.equations(p) for v in e.invars)
+    literals = (np.asarray(atom.val) for atom in atoms if isinstance(atom, core.Literal))
+    sizes |= {int(n) for n in literals if n.dtype.kind == "i" and not n.shape}
     sizes -= {size for shape in shapes for size in shape}
     return sorted(n for n in sizes if isinstance(n, int) and n > 2 and n % 4 == 0)[:2]
 

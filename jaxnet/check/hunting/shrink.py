@@ -46,7 +46,10 @@ def shrink(target: Target, found: Candidate, free: Sequence[Dimension]) -> tuple
         *_special_values(target, arrays, special, found.kind),
         *_special_sizes(target, found, free),
     ]
-    return arrays, " and ".join(filter(None, facts))
+    words = " and ".join(filter(None, facts))
+    # For a tie, it is not the value that matters but that it comes twice.
+    is_tie = found.kind.startswith(("ties", "repeated")) and words and found.kind not in words
+    return arrays, f"{words} ({found.kind})" if is_tie else words
 
 
 def fewer_special_entries(target: Target, found: Candidate) -> Arrays:

@@ -17,8 +17,18 @@ from jaxnet.check.engine import check
 from jaxnet.check.hunting.screen import Screen
 from jaxnet.check.hunting.shapes import Shapes, shapes_of, with_shapes
 from jaxnet.check.hunting.values import Arrays
+from jaxnet.check.programs import jaxprs
 from jaxnet.check.reports.report import Report
 from jaxnet.core.trees import Tree, is_array, is_inexact, refill
+
+LARGEST_ARRAY = 2**22
+"""No shape is tried at which the program makes a larger array, as attention soon does."""
+
+LONGEST_UNTRACED, LONGEST_UNROLLED = 2**11, 2**8
+"""The longest axis for code whose arrays cannot be seen, and for code that grows with the axis."""
+
+UNROLLED = 1.5
+"""A trace that grows by this factor from one shape to another unrolls a loop."""
 
 
 class Settings(NamedTuple):
@@ -53,6 +63,7 @@ class Target:
     mapped: Any = None
     _subjects: dict[Hashable, Subject] = field(default_factory=dict, init=False)
     _screens: dict[Any, Screen] = field(default_factory=dict, init=False)
+    _lengths: list[int] = field(default_factory=list, init=False)
     _accepted: dict[Shapes, bool] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -76,7 +87,12 @@ class Target:
         return tuple(refill(self.args, leaves))
 
     def accepts(self, shapes: Shapes) -> bool:
-        """Whether the function and its rule take these shapes. A trace tells, if there is one."""
+        """Whether the function and its rule take these shapes, at a cost that is bearable."""
+        longest, usual = (
+            max(map(max, filter(None, s)), default=0) for s in (shapes, shapes_of(self.example))
+        )
+        if longest > max(self._longest_axis(), 2 * usual):
+            return False
         if shapes not in self._accepted:
             self._accepted[shapes] = False
             with optional("one shape"):
@@ -89,9 +105,24 @@ class Target:
                     outputs = filter(is_inexact, jax.tree.leaves(subject.function(floats, fixed)))
                     return subject.pullback(floats, fixed, [0 * y + 1 for y in outputs])
 
-                jax.eval_shape(both_ways, floats) if self.programs else both_ways(floats)
-                self._accepted[shapes] = True
+                traced = jax.make_jaxpr(both_ways)(floats) if self.programs else None
+                if traced is None:
+                    both_ways(floats)
+                self._accepted[shapes] = traced is None or _largest(traced) <= self._most_entries
+                if traced and min(map(min, filter(None, shapes)), default=0) > 1:
+                    self._lengths.append(len(list(jaxprs.equations(traced))))
         return self._accepted[shapes]
+
+    def _longest_axis(self) -> int:
+        """A program that unrolls a loop over an axis is too slow to compile for a long one."""
+        if not self.programs:
+            return LONGEST_UNTRACED
+        unrolls = self._lengths and max(self._lengths) > UNROLLED * min(self._lengths)
+        return LONGEST_UNROLLED if unrolls else LARGEST_ARRAY
+
+    @cached_property
+    def _most_entries(self) -> int:
+        return max([LARGEST_ARRAY, *(4 * _largest(program) for program in self.programs)])
 
     @cached_property
     def programs(self) -> list[Any]:
@@ -151,6 +182,11 @@ def varies(leaf: Any) -> bool:
             is_inexact(leaf) or leaf.dtype.kind in "biu"
         )
     return pytorch.is_tensor(leaf) or isinstance(leaf, float | complex)
+
+
+def _largest(jaxpr: jaxprs.Jaxpr) -> int:
+    results = (v.aval for equation in jaxprs.equations(jaxpr) for v in equation.outvars)
+    return max((getattr(aval, "size", 0) for aval in results), default=0)
 
 
 def _to_array(leaf: Any) -> Any:
