@@ -15,6 +15,8 @@ help: ## List the targets
 demo: $(VENV)/.experiments ## Check a network's gradients, then train it on digits in three ways
 	@$(RUN) -m experiments.demo
 
+# These tests spend most of their time compiling small programs, which LLVM need not optimise.
+test: export XLA_FLAGS += --xla_backend_optimization_level=0
 test: $(VENV)/.experiments $(VENV)/.dev ## Run the tests
 	$(RUN) -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 

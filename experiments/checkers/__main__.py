@@ -3,6 +3,7 @@
 import argparse
 import time
 import warnings
+from collections.abc import Callable
 
 import jax
 
@@ -35,7 +36,7 @@ def score_pairs(pairs: list[Pair], dtype: str, seed: int) -> None:
 
 def main() -> None:
     """Run the parts that are asked for."""
-    others = {
+    others: dict[str, Callable[[], None]] = {
         "programs": lambda: programs.score(programs.PROGRAMS),
         "search": hunt.score,
         "operators": lambda: operators.score([]),

@@ -75,7 +75,7 @@ def fast_path_forgets_a_factor(r: Rng, bug: bool) -> Parts:
 @kernel(0)
 def wide_norm_drops_its_projection(r: Rng, bug: bool) -> Parts:
     def unit(x: Array) -> Array:
-        return up(x) / jnp.linalg.norm(up(x), axis=1, keepdims=True)
+        return jnp.divide(up(x), jnp.linalg.norm(up(x), axis=1, keepdims=True))
 
     def backward(g: Array, x: Array) -> tuple[Array]:
         along = (not bug) * unit(x) * (g * unit(x)).sum(1, keepdims=True)

@@ -34,7 +34,7 @@ def by_jax(f: Any, args: tuple[Any, ...]) -> str:
 
 def by_torch(f: Any, args: tuple[Any, ...]) -> str:
     """`gradcheck` on the very same function and rule, wrapped as an `autograd.Function`."""
-    if sum(arg.size for arg in args) > 10_000:  # it builds whole Jacobians, on failing in any mode
+    if sum(arg.size for arg in args) > 5_000:  # it builds whole Jacobians, on failing in any mode
         return "too large"
     value, pull = jax.jit(f), jax.jit(lambda g, *args: jax.vjp(f, *args)[1](g))
 

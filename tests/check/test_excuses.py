@@ -45,12 +45,13 @@ def median(paid):
     return with_rule(lambda x: jnp.sort(x)[1], lambda g, x: (g * jnp.array(paid),))
 
 
-def softmax(factor):
-    def backward(g, x):
-        p = jax.nn.softmax(x)
-        return (factor * p * (g - (p * g).sum()),)
+def lookup(factor):
+    ids = np.zeros(300, int)  # a sum of ones stops at 256 in bfloat16
 
-    return with_rule(jax.nn.softmax, backward)
+    def backward(g, table):
+        return (factor * jnp.zeros_like(table).at[ids].add(g),)
+
+    return with_rule(lambda table: table[ids], backward)
 
 
 def logistic(x):
@@ -95,7 +96,7 @@ CASES = {
         with_rule(lambda x: jnp.cos(x) ** 2 + jnp.sin(x) ** 2, lambda g, x: (1e-4 * g,)),
         normal(30),
     ),
-    "autodiff loses as much": (softmax(1), softmax(0.9), jnp.array([9.0, 0, 1])),
+    "autodiff loses as much": (lookup(1), lookup(0.9), jnp.ones(2, jnp.bfloat16)),
     "conditioning": (
         pointwise(jax.nn.logsumexp, lambda x: jnp.exp(x - jax.nn.logsumexp(x))),
         pointwise(jax.nn.logsumexp, lambda x: jnp.exp(x - jax.nn.logsumexp(x) + 0.1)),

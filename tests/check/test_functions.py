@@ -97,7 +97,7 @@ def test_an_overflow_in_float32_only_is_caught():
 
 
 def test_a_lost_slope_is_wrong_only_where_the_output_resolves_it():
-    x = jnp.linspace(9.0, 12.0, 7)
+    x = jnp.linspace(9.0, 10.0, 7)
     clamped = with_rule(jnp.tanh, lambda g, x: (jnp.where(x > 8.5, 0, g / jnp.cosh(x) ** 2),))
     assert jn.check_vjp(clamped, x)
     tail = with_rule(lambda x: 2 / (1 + jnp.exp(2 * x)), lambda g, x: (g * (jnp.tanh(x) ** 2 - 1),))

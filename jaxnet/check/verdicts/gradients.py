@@ -211,7 +211,7 @@ class Gradients:
     @cached_property
     def signs(self) -> list[Vector]:
         """Random signs for the outputs, half of each, if there are several outputs."""
-        halves = np.resize(np.int8([1, -1]), len(self.wide.y))
+        halves = np.resize(np.array([1, -1], np.int8), len(self.wide.y))
         return [self.rng.permuted(halves) for _ in range(DRAWS * (len(halves) > 1))]
 
     def likes(self, count: int) -> Iterator[Vector]:
