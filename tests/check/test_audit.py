@@ -73,6 +73,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 def test_rules_are_found_inside_each_transformation(wrap):
     def loss(x):
@@ -333,6 +334,7 @@ KINDS = {
 }
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("name", KINDS)
 def test_each_kind_of_rule_is_judged_as_the_program_uses_it(name):
     assert blamed(KINDS[name](0), MATRIX) == set()

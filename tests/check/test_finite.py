@@ -53,6 +53,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(("wrap", "where"), WRAPPERS.values(), ids=WRAPPERS)
 def test_the_norm_of_zero_is_found_inside_each_transformation(wrap, where):
     def loss(x):
