@@ -79,7 +79,7 @@ def optional(what: str) -> Iterator[None]:
     try:
         yield
     except Exception:
-        logging.getLogger("jaxnet").debug("the check does without %s", what, exc_info=True)
+        jaxprs.log_cause(what)
     finally:
         callbacks.removeFilter(silence)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxnet.check.programs.jaxprs import log_cause
 from jaxnet.check.programs.operations import pull, push
 from jaxnet.check.programs.tape import Step, Value, typed
 from jaxnet.core.trees import is_inexact
@@ -143,6 +144,7 @@ def _feeding(step: Step, entries: list[Mask]) -> list[Mask]:
             step.operation, arrays, [a if is_inexact(a) else None for a in arrays], cotangents
         )
     except Exception:  # It has no reverse mode, so any entry may.
+        log_cause("reverse mode for one step")
         found = [None] * len(arrays)
     return _reached(found, step.arrays, entries)
 
@@ -154,6 +156,7 @@ def _fed(step: Step, entries: list[Mask]) -> list[Mask]:
     try:
         found = push(step.operation, list(map(cleaned, step.arrays)), tangents)[1]
     except Exception:  # It has no forward mode, so any entry may be.
+        log_cause("forward mode for one step")
         found = [None] * len(step.results)
     return _reached(found, [value.array for value in step.results], entries)
 

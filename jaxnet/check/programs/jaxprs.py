@@ -1,5 +1,6 @@
 """Reading and rewriting a jaxpr, through `jax.extend` alone."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
@@ -28,6 +29,11 @@ _HIJAX_CALLS = ("RematTraced", "Scan3")
 
 RAW_BUFFERS = ("pure_callback", "io_callback", "buffer_callback", "ffi_call")
 """Primitives that hand their operands to code which may read them as one dtype only."""
+
+
+def log_cause(what: str) -> None:
+    """Record the exception in hand as the reason for which a check goes on without something."""
+    logging.getLogger("jaxnet").debug("the check does without %s", what, exc_info=True)
 
 
 def body(equation: Equation) -> Jaxpr | None:
@@ -157,6 +163,7 @@ def _traced(equation: Equation) -> Jaxpr | None:
         with equation.ctx.manager, jax.enable_x64(x64):
             jaxpr = jax.make_jaxpr(compute)(*types[: len(equation.invars)])
     except Exception:  # It is NumPy code, or compiled code, and its callers treat it as opaque.
+        log_cause("a trace of a primitive")
         return None
     return None if hijax is None and binds_again(jaxpr) else jaxpr
 

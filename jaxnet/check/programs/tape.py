@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxnet.check.programs import jaxprs
-from jaxnet.check.programs.jaxprs import Equation, Jaxpr
+from jaxnet.check.programs.jaxprs import Equation, Jaxpr, log_cause
 from jaxnet.check.programs.operations import (
     Operation,
     is_ref,
@@ -185,6 +185,7 @@ class Tape:
                 try:
                     gradients = pull(step.operation, step.arrays, live, received)
                 except Exception:  # It has no reverse mode, and what lies before it still counts.
+                    log_cause("reverse mode for one step")
                     gradients = list(map(self.noise, live))
                 _added(cotangents, step.operands, gradients)
                 if keep:
@@ -215,6 +216,7 @@ class Tape:
         try:
             return None if operation in self._without_jvp else push(operation, arrays, tangents)
         except Exception:
+            log_cause("forward mode for one step")
             self._without_jvp.add(operation)
             return None
 
