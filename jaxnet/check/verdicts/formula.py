@@ -307,7 +307,10 @@ class Formula:
     def _summary(self, leaf: Leaf, seen: Vector, thorough: bool) -> Finding:
         span, gradients = leaf.span, self.gradients
         gaps = np.nan_to_num(np.abs(gradients.hand - self.autodiff)[span], posinf=0)
-        entry = span.start + int((gaps if gaps.any() else np.abs(self.claimed[span])).argmax())
+        # Which entry rounds worst differs between machines, so then the largest one is shown.
+        sizes = np.abs(self.claimed[span])
+        is_rounding = gaps.max() <= slack(gradients.as_run.compiled.eps) * sizes.max()
+        entry = span.start + int((sizes if is_rounding else gaps).argmax())
         resolution, level = float(seen.max()), gradients.level[span.start]
         # A gradient of about zero has no scale, so what went unseen must barely move the output.
         as_run, unseen = gradients.as_run, resolution * gradients.as_run.typical(leaf)
