@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import replace
 from importlib.metadata import version
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,33 +13,34 @@ import psutil
 import torch
 
 from experiments import style
-from experiments.speed import costs, sequences, streaming, with_jax
+from experiments.speed import costs, interfaces, sequences, streaming
 from experiments.speed.checking import checkers
 from experiments.speed.race import Contender, race, spread
+from experiments.speed.with_jax import Flax, Scan
+from experiments.speed.with_jaxnet import Jaxnet
 from experiments.speed.with_sklearn import scikit_learn
-from experiments.speed.with_torch import pytorch
-from experiments.speed.workloads import MAIN, OTHERS, Workload
+from experiments.speed.with_torch import PyTorch
+from experiments.speed.workloads import MAIN, OTHERS, Workload, drawn
 
 PEERS = ("scan", "step loop", "PyTorch", "torch.compile", "scikit-learn")
-PARTS = ("training", "sequences", "memory", "streams", "checking", "costs")
+PARTS = ("interfaces", "training", "sequences", "memory", "streams", "checking", "costs")
 
 Speeds = dict[str, np.ndarray]
 
 
 def contenders(work: Workload, compiled: bool) -> dict[str, Contender]:
     """Everyone who can train this workload."""
-    crawls = work.convs and jax.default_backend() == "cpu"  # so give `scan` a shorter epoch
-    found = {
-        "jaxnet": with_jax.jaxnet(work),
-        "scan": with_jax.scan(replace(work, examples=2 * work.batch) if crawls else work),
-        "step loop": with_jax.step_loop(work),
-        "PyTorch": pytorch(work),
+    crawls = work.on_images and jax.default_backend() == "cpu"  # so give `scan` a shorter epoch
+    models: dict[str, Any] = {
+        "jaxnet": Jaxnet(work),
+        "scan": Scan(replace(work, examples=2 * work.batch) if crawls else work),
+        "step loop": Flax(work),
+        "PyTorch": PyTorch(work),
     }
     if compiled:
-        found["torch.compile"] = pytorch(work, compiled=True)
-    if not work.convs:
-        found["scikit-learn"] = scikit_learn(work)
-    return found
+        models["torch.compile"] = PyTorch(work, compiled=True)
+    found = {name: Contender(model.epoch, model.work.examples) for name, model in models.items()}
+    return found if work.on_images else found | {"scikit-learn": scikit_learn(work)}
 
 
 def matmul_peak() -> float:
@@ -119,12 +121,14 @@ def main() -> None:
     parser.add_argument("--part", choices=PARTS, action="append", help="default: all")
     parser.add_argument("--only", default="", help="only workloads whose name holds this text")
     parser.add_argument("--rounds", type=int, default=7, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="of the interfaces' networks")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     options = parser.parse_args()
     workloads = {name: work for name, work in (MAIN | OTHERS).items() if options.only in name}
     models = {name: work for name, work in sequences.MODELS.items() if options.only in name}
-    if not workloads and not models:
-        names = [*MAIN, *OTHERS, *sequences.MODELS]
+    spread = [work for work in drawn(options.seed) if options.only in str(work)]
+    if not (workloads or models or spread):
+        names = [*MAIN, *OTHERS, *sequences.MODELS, *map(str, drawn(options.seed))]
         parser.error(f"--only is {options.only!r}, expected part of one of {names}")
     if options.rounds < 1:
         parser.error(f"--rounds is {options.rounds}, expected at least 1")
@@ -134,6 +138,8 @@ def main() -> None:
     packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", "scikit-learn"))
     print(f"{packages}; {jax.devices()[0].device_kind}, {psutil.cpu_count()} cores")
     parts = options.part or PARTS
+    if "interfaces" in parts and spread:
+        interfaces.main(spread, options.rounds)
     if "training" in parts and workloads:
         results = training(workloads, options.rounds, not options.no_compile)
         if not (options.only or options.no_compile):

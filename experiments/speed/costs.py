@@ -9,26 +9,26 @@ import jax
 import numpy as np
 
 import jaxnet as jn
-from experiments.speed import with_jax
+from experiments.speed import with_jax, with_jaxnet
 from experiments.speed.race import race
 from experiments.speed.workloads import Workload
 
 
 def temporaries(work: Workload) -> tuple[int, int]:
     """The bytes that one step needs beside its arguments and results: by hand, and `jax.grad`'s."""
-    descent, run = with_jax.set_up(work)
+    descent, run = with_jaxnet.set_up(work)
     batch = replace(work, examples=work.batch).data()
-    automatic = jax.grad(partial(with_jax.plain_loss, work))
+    automatic = jax.grad(partial(with_jax.loss, work), has_aux=True)
     assert isinstance(descent.objective, jn.Objective)
     return (
         temporary_bytes(descent.objective.grad, run.params, batch),
-        temporary_bytes(automatic, work.weights(), *batch),
+        temporary_bytes(automatic, *with_jax.Flax(work).state[:2], *batch),
     )
 
 
 def data_copies(work: Workload) -> float:
     """What a compiled epoch holds, in copies of its data."""
-    (descent, run), data = with_jax.set_up(work), work.data()
+    (descent, run), data = with_jaxnet.set_up(work), work.data()
     return 1 + temporary_bytes(descent.epoch, run, data) / sum(array.nbytes for array in data)
 
 
@@ -37,7 +37,7 @@ def slowdown(work: Workload, rounds: int) -> np.ndarray:
     examples = 10 * work.examples
     batch = examples if work.batch == work.examples else work.batch
     larger = replace(work, examples=examples, batch=batch)
-    speeds = race({"small": with_jax.jaxnet(work), "large": with_jax.jaxnet(larger)}, rounds)
+    speeds = race({"small": with_jaxnet.fit(work), "large": with_jaxnet.fit(larger)}, rounds)
     return np.asarray(speeds["small"] / speeds["large"])
 
 
@@ -46,7 +46,7 @@ def first_epoch(work: Workload) -> float:
     data = replace(work, examples=60_000).data()
     jax.clear_caches()
     began = time.perf_counter()
-    descent, _ = with_jax.set_up(work)
+    descent, _ = with_jaxnet.set_up(work)
     assert isinstance(descent.objective, jn.Objective)
     params = descent.objective.net.init(jax.random.key(0), data[0][:1])
     jn.fit(descent, descent.init(params, jax.random.key(1)), data, epochs=1, progress=False)

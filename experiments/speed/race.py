@@ -11,19 +11,24 @@ PAUSE = 0.15
 
 
 class Contender(NamedTuple):
-    """`run` does `units` of work, and returns only when it is finished."""
+    """`run` does `units` of work, and returns only when it is finished.
+
+    Unless it is `warm` already, it is run once before it is timed.
+    """
 
     run: Callable[[], Any]
     units: float
+    warm: bool = False
 
 
 def race(contenders: dict[str, Contender], rounds: int) -> dict[str, np.ndarray]:
-    """Each contender's units a second in each round, after a first run that compiles."""
+    """Each contender's units a second in each round."""
     for contender in contenders.values():
-        contender.run()
+        if not contender.warm:
+            contender.run()
     speeds = {name: np.zeros(rounds) for name in contenders}
     for turn in range(rounds):
-        for name, (run, units) in contenders.items():
+        for name, (run, units, _) in contenders.items():
             time.sleep(PAUSE)
             began = time.perf_counter()
             run()

@@ -2,15 +2,19 @@
 
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import torch
+from torch.utils import data
 
-import jaxnet as jn
 from experiments.speed.race import Contender, race, spread
-from experiments.speed.with_jax import set_up
+from experiments.speed.with_jaxnet import Jaxnet
+from experiments.speed.with_torch import PyTorch
 from experiments.speed.workloads import Workload
 from experiments.style import table
 
@@ -30,30 +34,26 @@ def contenders(work: Workload, folder: Path) -> dict[str, Contender]:
         for rows in np.random.default_rng(epoch).permutation(len(x)).reshape(-1, work.batch):
             yield mapped[rows], labels[rows]
 
-    def fit(data: Any) -> Contender:
-        descent, run = set_up(work)
+    def fit(source: Any) -> Contender:
+        return Contender(partial(Jaxnet(hollow).epoch, source), work.examples)
 
-        def epoch() -> Any:
-            nonlocal run
-            run, _ = jn.fit(descent, run, data, epochs=1, progress=False)
-            return jax.block_until_ready(run.params)
+    def pytorch(by_batch: bool) -> Contender:
+        loader = _loader(work, mapped, labels, by_batch)
+        return Contender(partial(PyTorch(hollow).steps, loader), work.examples)
 
-        return Contender(epoch, work.examples)
-
+    hollow = replace(work, examples=work.batch)  # a model is handed the data, so needs none
     return {
         IN_MEMORY: fit(jax.device_put((x, labels))),
         "memory-mapped": fit((mapped, labels)),
         "batches(epoch)": fit(batches),
         "fastest loader": fit(lambda epoch: _loader(work, mapped, labels, by_batch=True)),
-        PEER: _pytorch(work, _loader(work, mapped, labels, by_batch=False)),
-        "PyTorch, fastest loader": _pytorch(work, _loader(work, mapped, labels, by_batch=True)),
+        PEER: pytorch(by_batch=False),
+        "PyTorch, fastest loader": pytorch(by_batch=True),
     }
 
 
 def _loader(work: Workload, x: np.ndarray, labels: np.ndarray, by_batch: bool) -> Any:
     """A `DataLoader` that reads an example at a time, as is usual, or a batch, as is fastest."""
-    import torch
-    from torch.utils import data
 
     class Examples:
         def __len__(self) -> int:
@@ -67,23 +67,6 @@ def _loader(work: Workload, x: np.ndarray, labels: np.ndarray, by_batch: bool) -
         return data.DataLoader(Examples(), work.batch, shuffle=True)
     order = data.BatchSampler(data.RandomSampler(range(len(x))), work.batch, drop_last=False)
     return data.DataLoader(Examples(), batch_size=None, sampler=order)
-
-
-def _pytorch(work: Workload, loader: Any) -> Contender:
-    import torch
-
-    from experiments.speed.with_torch import _model
-
-    model = _model(work)
-    optimizer = torch.optim.SGD(model.parameters(), work.rate, fused=True)
-
-    def epoch() -> None:
-        for x, labels in loader:
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(x), labels).backward()
-            optimizer.step()
-
-    return Contender(epoch, work.examples)
 
 
 def main(rounds: int = 5) -> None:

@@ -1,119 +1,153 @@
-"""The contenders in JAX: jaxnet, and `jax.grad` with optax in a Python loop and in a `scan`.
+"""The peer in plain JAX: a jitted Flax model with optax, in Python loops and in a `scan`."""
 
-Every contender trains for an epoch from data that is already in its own arrays, and returns its
-first layer's bias, by which a test sees that all do the same work.
-"""
-
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import linen as nn
 from jax import Array, lax
 
 import jaxnet as jn
-from experiments.speed.race import Contender
-from experiments.speed.workloads import CLASSES, Workload
+from experiments.speed.workloads import Workload
 
 
-def set_up(work: Workload) -> tuple[jn.Descent, jn.Run]:
-    """The workload in jaxnet's terms."""
-    layers: list[jn.Layer] = []
-    for features, kernel, padding in work.convs:
-        layers += [jn.Conv(features, kernel, padding=padding), jn.Relu(), jn.MaxPool(2)]
-    layers += [jn.Flatten()] if work.convs else []
-    for width in work.hidden:
-        layers += [jn.Dense(width), jn.Relu()]
-    net = jn.chain(*layers, jn.Dense(CLASSES))
-    names = [name for name, layer in net.children if isinstance(layer, jn.Conv | jn.Dense)]
-    params = {name: {"w": w, "b": b} for name, (w, b) in zip(names, work.weights(), strict=True)}
-    objective = jn.Objective(net, jn.SoftmaxCrossEntropy())
-    descent = jn.Descent(objective, _optimizer(work), batch_size=work.batch)
-    return descent, descent.init(params, jax.random.key(0))
+class Model(nn.Module):
+    """A jaxnet network as it is usually written in Flax, with the same names."""
+
+    layer: Any
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        ys = [x]
+        for name, child in self.layer.children:
+            ys.append(_apply(child, name, x if type(self.layer) is jn.Sum else ys[-1], train))
+        if type(self.layer) is jn.Sum:
+            return sum(ys[2:], ys[1])
+        return x + ys[-1] if type(self.layer) is jn.Residual else ys[-1]
 
 
-def jaxnet(work: Workload) -> Contender:
-    """`fit` with its default settings, but for the progress bar."""
-    (descent, run), data = set_up(work), jax.device_put(work.data())
-
-    def epoch() -> Any:
-        nonlocal run
-        run, _ = jn.fit(descent, run, data, epochs=1, progress=False)
-        return jax.block_until_ready(run.params)["conv_0" if work.convs else "dense_0"]["b"]
-
-    return Contender(epoch, work.examples)
-
-
-def step_loop(work: Workload) -> Contender:
-    """A jitted step, called from Python on batches that NumPy gathers."""
-    state, step = _start(work), jax.jit(partial(_step, work), donate_argnums=0)
-    x, labels = jax.device_put(work.data()) if work.batch == work.examples else work.data()
-    shuffled = _shuffler(work)
-
-    def epoch() -> Any:
-        nonlocal state
-        for rows in shuffled():
-            state = step(state, *_batch(work, x, labels, rows))
-        return jax.block_until_ready(state)[0][0][1]
-
-    return Contender(epoch, work.examples)
+def _apply(layer: Any, name: str, x: Any, train: bool) -> Any:
+    match layer:
+        case jn.Dense():
+            return nn.Dense(layer.features, name=name)(x)
+        case jn.Conv():
+            settings = layer.features, layer.kernel, layer.stride, layer.padding
+            return nn.Conv(*settings, use_bias=layer.bias, name=name)(x)
+        case jn.BatchNorm():
+            return nn.BatchNorm(not train, momentum=layer.momentum, name=name)(x)
+        case jn.Relu():
+            return nn.relu(x)
+        case jn.MaxPool():
+            return nn.max_pool(x, layer.window, layer.window)  # type: ignore[no-untyped-call]
+        case jn.MeanPool():  # over the whole image
+            return x.mean((1, 2))
+        case jn.Flatten():
+            return x.reshape(len(x), -1)
+    return Model(layer, name=name)(x, train)
 
 
-def scan(work: Workload) -> Contender:
-    """The same step in one jitted `scan`, which gathers each batch by an order from NumPy."""
-    state, data, shuffled = _start(work), jax.device_put(work.data()), _shuffler(work)
-
-    @jax.jit
-    def steps(state: Any, x: Array, labels: Array, order: Array) -> Any:
-        def step(state: Any, rows: Array) -> tuple[Any, None]:
-            return _step(work, state, *_batch(work, x, labels, rows)), None
-
-        return lax.scan(step, state, order)[0]
-
-    def epoch() -> Any:
-        nonlocal state
-        state = steps(state, *data, shuffled())
-        return jax.block_until_ready(state)[0][0][1]
-
-    return Contender(epoch, work.examples)
+def in_flax_terms(params: Any) -> Any:
+    """jaxnet's parameters or state under Flax's names."""
+    if not isinstance(params, dict):
+        return jax.numpy.array(params)
+    names = {"w": "kernel", "b": "bias"}
+    return {names.get(k, k): in_flax_terms(part) for k, part in params.items() if k != "weight"}
 
 
-def plain_loss(work: Workload, weights: Any, x: Array, labels: Array) -> Any:
-    """The workload as it is usually written in JAX."""
-    window = 1, 2, 2, 1
-    for (w, b), (_, _, padding) in zip(weights, work.convs, strict=False):
-        x = lax.conv_general_dilated(x, w, (1, 1), padding, None, None, ("NHWC", "HWIO", "NHWC"))
-        x = lax.reduce_window(jax.nn.relu(x + b), -np.inf, lax.max, window, window, "VALID")
-    x = x.reshape(len(x), -1)
-    *hidden, (last_w, last_b) = weights[len(work.convs) :]
-    for w, b in hidden:
-        x = jax.nn.relu(x @ w + b)
-    return optax.softmax_cross_entropy_with_integer_labels(x @ last_w + last_b, labels).mean()
+def loss(work: Workload, params: Any, stats: Any, x: Array, labels: Array) -> Any:
+    """The training loss, and batch norm's next statistics with the number of right answers."""
+    variables = {"params": params, "batch_stats": stats}
+    y, changed = Model(work.net()).apply(variables, x, True, mutable=["batch_stats"])
+    total, right = _score(y, labels)
+    return total / len(x), (changed.get("batch_stats", stats), right)
 
 
-def _optimizer(work: Workload) -> Any:
-    return getattr(optax, work.optimizer)(work.rate)
+class Flax:
+    """The interfaces of `Jaxnet`. Without training, it takes `reach` examples at a time."""
+
+    def __init__(self, work: Workload, reach: int = 256) -> None:
+        self.work, self.reach, self.data = work, reach, jax.device_put(work.data())
+        self._rng, optimizer = np.random.default_rng(2), getattr(optax, work.optimizer)(work.rate)
+        params, stats = in_flax_terms(work.weights()), work.net().init_state(work.weights())
+        self.state = params, in_flax_terms(stats), optimizer.init(params)
+
+        def output(params: Any, stats: Any, x: Array) -> Any:
+            return Model(work.net()).apply({"params": params, "batch_stats": stats}, x, False)
+
+        def step(state: Any, batch: Any) -> Any:
+            params, stats, moments = state
+            (value, (stats, right)), grads = jax.value_and_grad(partial(loss, work), has_aux=True)(
+                params, stats, *batch
+            )
+            updates, moments = optimizer.update(grads, moments)
+            return (optax.apply_updates(params, updates), stats, moments), (value, right)
+
+        def scanned(state: Any, data: Any, order: Array) -> Any:
+            return lax.scan(lambda s, rows: step(s, self._rows(data, rows)), state, order)
+
+        self._output = jax.jit(output)
+        self._score = jax.jit(lambda p, s, x, labels: _score(output(p, s, x), labels))
+        self._step = jax.jit(lambda *a: _without_count(step(*a)), donate_argnums=0)
+        self._scan = jax.jit(lambda *a: scanned(*a)[0])
+        self._watched_step, self._watched_scan = jax.jit(step, donate_argnums=0), jax.jit(scanned)
+
+    def predict(self, x: Any) -> Any:
+        if len(x) <= self.reach:
+            return self._output(*self.state[:2], x).block_until_ready()
+        return np.concatenate([self._output(*self.state[:2], part) for part in self._parts(x)])
+
+    def evaluate(self) -> float:
+        parts = zip(*map(self._parts, self.data), strict=True)
+        scores = jax.device_get([self._score(*self.state[:2], *part) for part in parts])
+        return float(np.sum(scores, 0)[0]) / self.work.examples
+
+    def steps(self, batches: Any, watched: bool = False) -> Any:
+        step, log = self._watched_step if watched else self._step, []
+        for batch in batches:
+            self.state, row = step(self.state, batch)
+            log.append(row)
+        return jax.block_until_ready(self.state)[0]["head"]["bias"]
+
+    def epoch(self, watched: bool = False) -> Any:
+        """NumPy gathers each batch."""
+        data = self.data if self.work.batch == self.work.examples else jax.device_get(self.data)
+        return self.steps((self._rows(data, rows) for rows in self._order()), watched)
+
+    def watched_epoch(self) -> Any:
+        return self.epoch(watched=True), self.evaluate()
+
+    def stream(self, batches: list[Any]) -> Any:
+        return self.steps(batches)
+
+    def _parts(self, array: Any) -> list[np.ndarray]:
+        return np.split(np.asarray(array), range(self.reach, len(array), self.reach))
+
+    def _order(self) -> np.ndarray:
+        rows = np.arange(self.work.examples, dtype=np.int32)
+        return self._rng.permutation(rows).reshape(-1, self.work.batch)
+
+    def _rows(self, data: Any, rows: Any) -> Any:
+        return data if self.work.batch == self.work.examples else [a[rows] for a in data]
 
 
-def _start(work: Workload) -> Any:
-    weights = jax.tree.map(jnp.array, work.weights())
-    return weights, _optimizer(work).init(weights)
+class Scan(Flax):
+    """An epoch is one jitted `scan`, which gathers each batch by an order from NumPy."""
+
+    def epoch(self, watched: bool = False) -> Any:
+        if watched:
+            self.state, _ = self._watched_scan(self.state, self.data, self._order())
+        else:
+            self.state = self._scan(self.state, self.data, self._order())
+        return self.steps([])
 
 
-def _step(work: Workload, state: Any, x: Array, labels: Array) -> Any:
-    weights, moments = state
-    grads = jax.grad(partial(plain_loss, work))(weights, x, labels)
-    updates, moments = _optimizer(work).update(grads, moments)
-    return optax.apply_updates(weights, updates), moments
+def _score(y: Array, labels: Array) -> tuple[Array, Array]:
+    losses = optax.softmax_cross_entropy_with_integer_labels(y, labels)
+    return losses.sum(), (y.argmax(1) == labels).sum()
 
 
-def _shuffler(work: Workload) -> Callable[[], np.ndarray]:
-    rng = np.random.default_rng(2)
-    return lambda: rng.permutation(np.arange(work.examples, dtype=np.int32)).reshape(-1, work.batch)
-
-
-def _batch(work: Workload, x: Any, labels: Any, rows: Any) -> tuple[Any, Any]:
-    return (x, labels) if work.batch == work.examples else (x[rows], labels[rows])
+def _without_count(result: Any) -> Any:
+    state, (value, _) = result
+    return state, value

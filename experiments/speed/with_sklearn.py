@@ -22,9 +22,10 @@ def scikit_learn(work: Workload) -> Contender:
     )
     x, labels = work.data()
     model.partial_fit(x[: work.batch], labels[: work.batch], classes=range(CLASSES))  # allocates
-    model.coefs_, model.intercepts_ = map(list, zip(*work.weights(), strict=True))
+    layers = work.weights().values()
+    model.coefs_, model.intercepts_ = ([layer[name] for layer in layers] for name in "wb")
 
     def epoch() -> Any:
-        return model.partial_fit(x, labels).intercepts_[0]
+        return model.partial_fit(x, labels).intercepts_[-1]
 
     return Contender(epoch, work.examples)

@@ -1,64 +1,116 @@
-"""The contenders in PyTorch, on the GPU if JAX is."""
+"""The peer in PyTorch, on the GPU if JAX is."""
 
-import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy
 
-from experiments.speed.race import Contender
+import jaxnet as jn
 from experiments.speed.workloads import Workload
 
 
-def pytorch(work: Workload, compiled: bool = False) -> Contender:
-    """Eager or under `torch.compile`, with images stored channels last, its faster layout."""
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    if device == "cuda":  # JAX's defaults there are TF32 and tuned convolutions
-        torch.set_float32_matmul_precision("high")
-        torch.backends.cudnn.benchmark = True
-    model = _model(work).to(device, memory_format=torch.channels_last)
-    kind = torch.optim.SGD if work.optimizer == "sgd" else torch.optim.Adam
-    optimizer = kind(model.parameters(), work.rate, fused=True)
-    x, labels = (torch.from_numpy(array).to(device) for array in work.data())
-    x, labels = x.movedim(-1, 1), labels.long()
+class PyTorch:
+    """The interfaces of `Jaxnet`, with images stored channels last, its faster layout.
 
-    def loss(x: Any, labels: Any) -> Any:
-        return nn.functional.cross_entropy(model(x), labels)
+    It is eager unless `compiled`. Without training, it takes `reach` examples at a time.
+    """
 
-    if compiled:
-        torch.compiler.reset()  # or it would count the workloads towards its limit on recompiling
-    cost = torch.compile(loss, dynamic=False) if compiled else loss
+    def __init__(self, work: Workload, reach: int = 256, compiled: bool = False) -> None:
+        self.work, self.reach = work, reach
+        self.device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+        if self.device == "cuda":  # JAX's defaults there are TF32 and tuned convolutions
+            torch.set_float32_matmul_precision("high")
+            torch.backends.cudnn.benchmark = True
+        self.model = _module(work.net(), work.weights())
+        self.model.to(self.device, memory_format=torch.channels_last).eval()
+        kind = torch.optim.SGD if work.optimizer == "sgd" else torch.optim.Adam
+        self.optimizer = kind(self.model.parameters(), work.rate, fused=True)
+        self.data = self._tensors(work.data())
 
-    def epoch() -> Any:
-        batches = [slice(None)]
-        if work.batch < work.examples:
-            batches = torch.randperm(work.examples, device=device).split(work.batch)
-        for rows in batches:
-            optimizer.zero_grad()
-            cost(x[rows], labels[rows]).backward()
-            optimizer.step()
-        return model[0].bias.detach().cpu().numpy()
+        def score(x: Any, labels: Any) -> Any:
+            return cross_entropy(y := self.model(x), labels), y
 
-    return Contender(epoch, work.examples)
+        if compiled:
+            torch.compiler.reset()  # or it would count the workloads towards its limit on recompiling
+        self._score = torch.compile(score, dynamic=False) if compiled else score
+
+    def predict(self, x: Any) -> Any:
+        with torch.inference_mode():
+            if len(x) <= self.reach:
+                return self.model(x).cpu()
+            return torch.cat([self.model(part) for part in x.split(self.reach)]).cpu()
+
+    def evaluate(self) -> float:
+        return float(cross_entropy(self.predict(self.data[0]), self.data[1].cpu()))
+
+    def steps(self, batches: Iterable[Any], watched: bool = False) -> Any:
+        self.model.train()
+        right = 0
+        for x, labels in batches:
+            self.optimizer.zero_grad()
+            value, y = self._score(x, labels)
+            value.backward()
+            self.optimizer.step()
+            right += (y.argmax(1) == labels).sum() if watched else 0
+        return self.model.eval()[-1].bias.detach().cpu().numpy()
+
+    def epoch(self, watched: bool = False) -> Any:
+        (x, labels), order = self.data, [slice(None)]
+        if self.work.batch < self.work.examples:
+            order = torch.randperm(self.work.examples, device=self.device).split(self.work.batch)
+        return self.steps(((x[rows], labels[rows]) for rows in order), watched)
+
+    def watched_epoch(self) -> Any:
+        return self.epoch(watched=True), self.evaluate()
+
+    def stream(self, batches: list[Any]) -> Any:
+        return self.steps(map(self._tensors, batches))
+
+    def _tensors(self, batch: Any) -> Any:
+        x, labels = (torch.from_numpy(array).to(self.device) for array in batch)
+        return x.movedim(-1, 1), labels.long()
 
 
-def _model(work: Workload) -> Any:
-    layers, weights = [], work.weights()
-    for (w, _), (features, kernel, padding) in zip(weights, work.convs, strict=False):
-        conv = nn.Conv2d(w.shape[2], features, kernel, padding=kernel // 2 * (padding == "SAME"))
-        layers += [_filled(conv, w.transpose(3, 2, 0, 1)), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
-    dense = [w for w, _ in weights[len(work.convs) :]]
-    if work.convs:  # PyTorch flattens with the channels first
-        layers.append(nn.Flatten())
-        by_pixel = dense[0].reshape(-1, work.convs[-1][0], dense[0].shape[1])
-        dense[0] = by_pixel.swapaxes(0, 1).reshape(math.prod(by_pixel.shape[:2]), -1)
-    for w in dense:
-        layers += [_filled(nn.Linear(*w.shape), w.T), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers[:-1])
+class _Sum(nn.ModuleList):  # type: ignore[misc]
+    def forward(self, x: Any) -> Any:
+        first, second = self
+        return first(x).add_(second(x))
+
+
+class _Flatten(nn.Module):  # type: ignore[misc]
+    def forward(self, x: Any) -> Any:
+        return x.movedim(1, -1).flatten(1)  # which copies nothing of images stored channels last
+
+
+def _module(layer: Any, params: Any) -> Any:
+    match layer:
+        case jn.Dense():
+            return _filled(nn.Linear(*params["w"].shape), params["w"].T)
+        case jn.Conv():
+            padding = 0 if layer.padding == "VALID" else layer.kernel[0] // 2
+            settings = *params["w"].shape[2:], layer.kernel, layer.stride, padding
+            return _filled(nn.Conv2d(*settings, bias=layer.bias), params["w"].transpose(3, 2, 0, 1))
+        case jn.BatchNorm():
+            return nn.BatchNorm2d(len(params["scale"]))
+        case jn.Relu():
+            return nn.ReLU(inplace=True)
+        case jn.MaxPool():
+            return nn.MaxPool2d(layer.window)
+        case jn.MeanPool():
+            return nn.AdaptiveAvgPool2d(1)
+        case jn.Flatten():
+            return _Flatten()
+    children = [_module(child, params.get(name, {})) for name, child in layer.children]
+    if type(layer) is jn.Residual:
+        return _Sum([nn.Sequential(*children), nn.Identity()])
+    return _Sum(children) if type(layer) is jn.Sum else nn.Sequential(*children)
 
 
 def _filled(layer: Any, weight: np.ndarray) -> Any:
-    layer.load_state_dict({"weight": torch.tensor(weight), "bias": torch.zeros(len(weight))})
+    bias = {} if layer.bias is None else {"bias": torch.zeros(len(weight))}
+    layer.load_state_dict({"weight": torch.tensor(weight), **bias})
     return layer
