@@ -172,7 +172,8 @@ class Objective:
             y, target, weights = as_rows(y, target, weights_or_ones(weights, x))
             return result, [jax.tree.map(lambda v: weighted_sum(v, weights), measure(y, target))]
 
-        return fastest(compute, self.net, self.loss, params, batch, mode, bool(measure))  # type: ignore[no-any-return]
+        options = {"trains": sweep is _both_ways, "reads_output": bool(measure)}
+        return fastest(compute, self.net, self.loss, params, batch, mode, **options)  # type: ignore[no-any-return]
 
 
 def _forward(

@@ -35,7 +35,7 @@ class PyTorch:
             return cross_entropy(y := self.model(x), labels), y
 
         if compiled:
-            torch.compiler.reset()  # or it would count the workloads towards its limit on recompiling
+            torch.compiler.reset()  # or the workloads would count towards its limit on recompiling
         self._score = torch.compile(score, dynamic=False) if compiled else score
 
     def predict(self, x: Any) -> Any:

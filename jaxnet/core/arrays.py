@@ -9,9 +9,13 @@ from jax.tree_util import keystr
 
 from jaxnet.core.trees import Tree, is_array
 
+_PARTS = np.ndarray, jax.Array
+
 
 def as_arrays(name: str, tree: Tree) -> Tree:
     """`tree` with each data frame, series, tensor and nested list of numbers as a NumPy array."""
+    if is_array(tree) or (type(tree) is tuple and all(isinstance(a, _PARTS) for a in tree)):
+        return tree
 
     def convert(path: Any, leaf: Any) -> Any:
         if is_array(leaf) or not (hasattr(leaf, "__array__") or _is_nested_list(leaf)):

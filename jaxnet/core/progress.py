@@ -20,8 +20,7 @@ def progress_bar(
 
     With `after`, the bar appears at the first report after so many seconds, and goes at the end.
     """
-    console = Console(stderr=True)
-    if not (shown and (console.is_jupyter or console.file.isatty())):
+    if not (shown and ((console := Console(stderr=True)).is_jupyter or console.file.isatty())):
         yield lambda finished, remark="": None
         return
     bar = Progress(

@@ -12,10 +12,12 @@ from jax.tree_util import keystr
 Tree: TypeAlias = Any
 """An array, or any nesting of dicts, lists, tuples and registered classes that holds arrays."""
 
+_ARRAYS = np.ndarray, jax.Array, np.generic
+
 
 def is_array(leaf: object) -> bool:
     """Whether `leaf` is a JAX or NumPy array."""
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+    return isinstance(leaf, _ARRAYS)
 
 
 def is_inexact(leaf: Any) -> bool:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxnet.core.trees import Tree, is_array, is_inexact, is_traced
+from jaxnet.core.trees import Tree, is_array, is_inexact, is_traced, shapes
 
 
 class Description(ABCMeta):
@@ -50,7 +50,7 @@ class Description(ABCMeta):
 
 def require_count(name: str, value: object, least: int = 1) -> None:
     """Refuse anything but a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or int(value) < least:
         raise ValueError(f"{name} is {value!r}, expected an integer of at least {least}")
 
 
@@ -64,28 +64,17 @@ def require_number(name: str, value: object, least: float = -math.inf) -> None:
 
 def count_examples(name: str, data: Tree) -> int:
     """The length that all the arrays in `data` share."""
-    lengths = {}
-    for path, leaf in jax.tree.leaves_with_path(data):
-        where = name + keystr(path)
-        if not is_array(leaf):
-            raise TypeError(
-                f"{where} is of type {type(leaf).__name__}, expected a NumPy or JAX array; "
-                "convert lists and data frames with np.asarray"
-            )
-        if leaf.ndim == 0:
-            raise ValueError(
-                f"{where} is a scalar, expected one row per example; "
-                "give a single example a batch axis with [None]"
-            )
-        if isinstance(leaf, np.ndarray):
-            _require_fit_for_jax(where, leaf)
-        lengths[where] = leaf.shape[0]
-    if len(set(lengths.values())) > 1:
-        listing = ", ".join(f"{where} has {length}" for where, length in lengths.items())
+    lengths = set()
+    for place, leaf in enumerate(jax.tree.leaves(data)):
+        if fault := _fault(leaf):
+            raise fault[0](f"{name}{list(shapes(data))[place]} {fault[1]}")
+        lengths.add(leaf.shape[0])
+    if len(lengths) > 1:
+        listing = ", ".join(f"{name}{path} has {shape[0]}" for path, shape in shapes(data).items())
         raise ValueError(f"expected arrays of the same length, but {listing} examples")
-    if not any(lengths.values()):
+    if not any(lengths):
         raise ValueError(f"{name} has no examples, expected at least one")
-    return int(next(iter(lengths.values())))
+    return int(lengths.pop())
 
 
 def require_rows(x: Tree, y: Tree) -> Tree:
@@ -104,21 +93,36 @@ def add_an_axis(x: Tree) -> str:
     return "; if each example is one number, add an axis with x[:, None]" if is_flat else ""
 
 
-def _require_fit_for_jax(name: str, array: np.ndarray) -> None:
-    """JAX takes only numbers, and unless float64 is enabled it wraps large integers around."""
+def _fault(array: Any) -> tuple[type[Exception], str] | None:
+    """Why this is no array of examples. Unless float64 is enabled, JAX wraps large integers."""
+    if not is_array(array):
+        return TypeError, (
+            f"is of type {type(array).__name__}, expected a NumPy or JAX array; "
+            "convert lists and data frames with np.asarray"
+        )
+    if array.ndim == 0:
+        return ValueError, (
+            "is a scalar, expected one row per example; "
+            "give a single example a batch axis with [None]"
+        )
+    if not isinstance(array, np.ndarray):
+        return None
     if array.dtype.kind in "OSUMm" or not array.dtype.isnative:
-        raise TypeError(
-            f"{name} has dtype {array.dtype}, expected real numbers in native byte order; convert "
+        return TypeError, (
+            f"has dtype {array.dtype}, expected real numbers in native byte order; convert "
             "it with astype, or class names to labels with np.unique(names, return_inverse=True)"
         )
-    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
-    if array.dtype.kind in "iu" and narrow != array.dtype:
+    if (
+        array.dtype.kind in "iu"
+        and (narrow := jax.dtypes.canonicalize_dtype(array.dtype)) != array.dtype
+    ):
         for value in (array.min(initial=0), array.max(initial=0)):
             if value != value.astype(narrow):
-                raise ValueError(
-                    f"{name} holds {value}, expected integers that fit in {narrow}; "
+                return ValueError, (
+                    f"holds {value}, expected integers that fit in {narrow}; "
                     "convert it to floats, or enable float64"
                 )
+    return None
 
 
 def require_finite(name: str, tree: Tree) -> None:

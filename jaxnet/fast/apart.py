@@ -10,8 +10,8 @@ from jax import Array, lax
 T = TypeVar("T")
 
 
-def apart(f: Callable[..., T], *arrays: Array) -> T:
-    """`f(*arrays)`, compiled apart from the code around it.
+def apart(f: Callable[..., T], *arrays: Array, after: Array | None = None) -> T:
+    """`f(*arrays)`, compiled apart from the code around it, and not run before `after` is ready.
 
     XLA would fuse `f` with the reshape that leads into a matmul, and the loop would then run ten
     times slower. jax 0.10 fuses across an `optimization_barrier`, but never into a branch.
@@ -21,7 +21,10 @@ def apart(f: Callable[..., T], *arrays: Array) -> T:
     def never(*arrays: Array) -> T:
         return jax.tree.map(jnp.zeros_like, compiled.eval_shape(*arrays))  # type: ignore[no-any-return]
 
-    return lax.cond(lax.optimization_barrier(True), compiled, never, *arrays)  # type: ignore[no-any-return]
+    always = lax.optimization_barrier(True)
+    if after is not None:
+        always |= after[(0,) * after.ndim] > 0
+    return lax.cond(always, compiled, never, *arrays)  # type: ignore[no-any-return]
 
 
 def transposed(matrix: Array) -> Array:

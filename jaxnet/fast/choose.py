@@ -1,27 +1,29 @@
 """The one place where the shortcuts are applied, for training, evaluation and prediction."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxnet.core.batches import count_rows
 from jaxnet.core.layer import Layer, Mode, Params, walk
 from jaxnet.core.loss import Loss
-from jaxnet.core.trees import Tree, is_array, is_traced
+from jaxnet.core.trace import Visit, visited_shapes
+from jaxnet.core.trees import Tree, is_traced
 from jaxnet.core.validate import require_rows
-from jaxnet.fast.batch_last import with_batch_last
-from jaxnet.fast.chunks import count_chunks, in_chunks
+from jaxnet.fast.chunks import chunk_size, image_part, in_chunks, treats_alone, with_front_in_chunks
+from jaxnet.fast.conv import TiledConv
+from jaxnet.fast.costs import SWAPPED_ENTRY
+from jaxnet.fast.images import needs_images, with_image_twins
+from jaxnet.fast.pixels import BATCH_LAST, CHANNELS_LAST, Use
 from jaxnet.fast.table import facts
 from jaxnet.fast.twins import with_fused_head, with_twins
 
-FEWEST_IMAGES = 4
+FEWEST_IMAGES = 16
 """With fewer, the batch axis is too short to be the innermost loop."""
-
-LONGEST_SIDE = 128
-"""The twins copy each pixel several times over, which on larger images costs too much memory."""
 
 
 def fastest(
@@ -31,33 +33,43 @@ def fastest(
     params: Params,
     batch: tuple[Tree, Tree, Array | None],
     mode: Mode,
+    *,
+    trains: bool = False,
     reads_output: bool = True,
 ) -> Any:
     """`compute(net, loss, x, target, weights)` for a batch of the last three, by the best route.
 
-    Given a loss, the results must add up over parts of the batch. Unless `compute`
-    `reads_output`, it must only pass the output to the loss. The shortcuts are for code that is
-    compiled for a single CPU.
+    Given a loss, the results must add up over parts of the batch. Only if it `trains` does
+    `compute` run the backward rules, and unless it `reads_output`, it only passes that to the loss.
+    The shortcuts are for code that is compiled for a single CPU.
     """
     plain = partial(compute, net, loss, *batch)
     if not is_traced((params, batch)) or not jax.sharding.get_abstract_mesh().empty:
         return plain()
 
-    x = batch[0]
-    twin, twin_loss = with_batch_last(net) if _suits_batch_last(params, x) else net, loss
+    x, twin, twin_loss = batch[0], net, loss
     if not reads_output:
         twin, twin_loss = with_fused_head(twin, loss, batch[1])
+    seen = cache(partial(visited_shapes, twin, params, x, mode))
+    size = count = count_rows(x)
+    has_twins = needs_images(net) and all(
+        jnp.result_type(leaf) in ("float32", "float64") for leaf in jax.tree.leaves(params)
+    )
+    if has_twins and not trains and (front := image_part(twin)) and treats_alone(front, mode):
+        piece = chunk_size(front, seen(), {}, count)
+        twin = with_front_in_chunks(twin, front, _for_images(front, seen(), piece / count), piece)
+    else:
+        if facts(loss).per_example and treats_alone(net, mode) and not jax.tree.leaves(mode.state):
+            size = chunk_size(twin, seen(), params, count)
+        twin = _for_images(twin, seen(), size / count, trains) if has_twins else twin
     twin = with_twins(twin, x)
-    separate = all(facts(part).per_example for part in (*walk(net).values(), loss))
-    divisible = separate and not jax.tree.leaves((mode.state, mode.mask))
-    chunks = count_chunks(net if twin_loss is loss else twin, params, x, mode) if divisible else 1
-    if chunks == 1 and twin == net:
+    if size == count and twin == net:
         return plain()
 
     plain_once = jax.jit(plain)  # traced here for its error messages, and reused below
     plain_once.eval_shape()
     fast = partial(compute, twin, twin_loss)
-    fast = partial(fast, *batch) if chunks == 1 else partial(in_chunks, fast, batch, chunks)
+    fast = partial(fast, *batch) if size == count else partial(in_chunks, fast, batch, size)
     return lax.platform_dependent(cpu=fast, default=plain_once)
 
 
@@ -70,11 +82,25 @@ def fastest_output(net: Layer, params: Params, x: Tree, mode: Mode) -> Tree:
     return fastest(output, net, None, params, (x, None, None), mode)
 
 
-def _suits_batch_last(params: Params, x: Tree) -> bool:
-    return (
-        is_array(x)
-        and x.ndim == 4
-        and len(x) >= FEWEST_IMAGES
-        and max(x.shape[1:3]) <= LONGEST_SIDE
-        and all(jnp.result_type(p) in ("float32", "float64") for p in jax.tree.leaves(params))
-    )
+def _for_images(
+    net: Layer, seen: dict[str, list[Visit]], share: float, trains: bool = False
+) -> Layer:
+    """`net` with its twins in the order that is cheaper, for a `share` of the batch at a time."""
+
+    def cost(twin: Layer) -> float:
+        total = 0.0
+        for path, layer in walk(twin).items():
+            for visit in seen[path] if isinstance(layer, TiledConv) else ():
+                count, *rest = visit.input.shape
+                total += layer.route((round(count * share), *rest), CHANNELS_LAST).cost
+        return total
+
+    images = [
+        v.input for p, layer in walk(net).items() if facts(layer).needs_images for v in seen[p]
+    ]
+    usual = with_image_twins(net, Use(CHANNELS_LAST, trains))
+    if not images or min(a.shape[0] for a in images) * share < FEWEST_IMAGES:
+        return usual
+    turned = with_image_twins(net, Use(BATCH_LAST, trains))
+    turning = SWAPPED_ENTRY * share * images[0].size
+    return turned if cost(turned) + turning < cost(usual) else usual

@@ -1,43 +1,35 @@
-"""Convolution of batch-last images as matmuls.
+"""Convolution as matmuls on tiles. The backward rule is the tiling's transposes around two more."""
 
-    y = place(mix(w) · cut(x))
-
-`cut` copies overlapping tiles out of the image, `mix` turns the kernel into matrices that act on
-a tile, and `place` puts the products in their pixels. All three are constant linear maps, so the
-backward rule is their transposes around two more matmuls.
-"""
-
-import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxnet.core.layer import Layer, Mode, Params
 from jaxnet.core.trees import widen
 from jaxnet.fast.apart import apart, transposed
-from jaxnet.fast.pixels import PixelMap
-from jaxnet.fast.pooling import first_max
+from jaxnet.fast.costs import Route, cheapest
+from jaxnet.fast.pixels import BATCH_LAST, CHANNELS_LAST, spread, swapped
+from jaxnet.fast.pooling import PoolByEntries, first_max
+from jaxnet.fast.tilings import Tiling
 from jaxnet.layers.conv import Conv
-from jaxnet.layers.windows import Slide, pair
-
-WINOGRAD_CHANNELS = 24
-"""From this many channels in and out, Winograd's cheaper products repay its additions."""
-
-THIN = 32
-"""A matmul with a side shorter than this waits for memory, so it may as well do more sums."""
+from jaxnet.layers.pooling import MaxPool
+from jaxnet.layers.windows import pair
 
 
 @dataclass(frozen=True)
-class BatchLastConv(Layer):
+class TiledConv(Layer):
     """The twin of a `Conv`, and with `pooled` of the `MaxPool(2)` after it too.
 
     A tile then yields exactly one pooling window, so the unpooled image is never put together.
+    Unless it `trains`, its backward rule must not be called.
     """
 
     plain: Conv
+    order: str
+    trains: bool
     pooled: bool = False
 
     @property
@@ -46,99 +38,104 @@ class BatchLastConv(Layer):
         dense = self.plain.stride == self.plain.dilation == (1, 1)
         return dense and min(pair(self.plain.kernel)) > 1 and not self.pooled
 
-    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
-        w = params["w"]
-        cut, mix, place = self._plan(w, x)
-        groups, outputs, entries, _ = mix.shape
-        channels, features = w.shape[2:]
+    def route(self, shape: tuple[int, ...], order: str) -> Route:
+        """The cheapest for images whose `shape` is given in this `order`."""
+        shape = tuple(shape[order.index(axis)] for axis in CHANNELS_LAST)
+        return cheapest(self.plain, shape, self.order, self.pooled, self.trains)
 
-        u = jnp.einsum("goek,kcf->gofec", mix, w.reshape(-1, channels, features))
-        u = u.reshape(groups, outputs * features, entries * channels)
-        tiles = cut(widen(x)[None, None])
-        z = u @ tiles.reshape(groups, entries * channels, -1)
-        z = place(z.reshape(place.down.shape[2], place.across.shape[2], features, *tiles.shape[3:]))
-        y, winner = apart(_pool, z) if self.pooled else (z[0, 0], None)
-        if "b" in params:
-            y += params["b"][:, None, None, None]
-        return y, (x, u, tiles, winner)
+    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
+        x, w = widen(x), params["w"]
+        if tiling := self.route(x.shape, self.order).tiling:
+            y, saved = self._by_tiles(tiling, w, x)
+        elif self.pooled and not self.trains:
+            y, saved = self._swapped(self._pooled_by_xla(params, self._swapped(x), mode)), None
+        else:
+            y = self._swapped(self._unbiased.forward(params, self._swapped(x), mode)[0])
+            y, saved = self._halve.forward({}, y, mode) if self.pooled else (y, None)
+        return y + spread(params["b"], "c", self.order) if "b" in params else y, (x, saved)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
-        w, (x, u, tiles, winner) = params["w"], saved
-        cut, mix, place = self._plan(w, x)
-        groups, outputs, entries, _ = mix.shape
-        channels, features = w.shape[2:]
-
-        dz = apart(_unpool, winner, dy) if self.pooled else dy[None, None]
-        dz = place.transpose()(dz).reshape(groups, outputs * features, -1)
-        du = jnp.einsum("gop,gep->goe", dz, tiles.reshape(groups, entries * channels, -1))
-        du = du.reshape(groups, outputs, features, entries, channels)
-        dparams = {"w": jnp.einsum("goek,gofec->kcf", mix, du).reshape(w.shape)}
-        if "b" in params:
-            dparams["b"] = dy.sum((1, 2, 3))
-        dtiles = transposed(u) @ dz  # XLA is slow with a transposed left side
-        return dparams, cut.transpose()(dtiles.reshape(tiles.shape))[0, 0]
-
-    def _plan(self, w: Array, x: Array) -> tuple[PixelMap, np.ndarray, PixelMap]:
-        """`cut`, `mix` and `place` for these shapes."""
-        slides = self.plain.slides(x.shape)
-        dense = all(s.stride == s.dilation == 1 for s in slides)
-        if dense and w.shape[:2] == (3, 3) and min(w.shape[2:]) >= WINOGRAD_CHANNELS:
-            down, across = (_winograd(_direct(s, 2, self.pooled)) for s in slides)
+        x, saved = saved
+        if tiling := self.route(x.shape, self.order).tiling:
+            dparams, dx = self._by_tiles_backward(tiling, params["w"], saved, dy)
         else:
-            thin = dense and min(math.prod(w.shape[:3]), w.shape[3]) < THIN
-            down, across = (
-                _direct(s, 2 if self.pooled or (thin and s.size > 1) else 1, self.pooled)
-                for s in slides
-            )
-        mix = np.kron(down.mix, across.mix).astype(w.dtype)
-        return PixelMap(down.cut, across.cut), mix, PixelMap(down.place, across.place)
+            dz = self._halve.backward({}, saved, dy)[1] if self.pooled else dy
+            dparams, dx = self._unbiased.backward(params, self._swapped(x), self._swapped(dz))
+            dx = self._swapped(dx)
+        if "b" in params:
+            dparams["b"] = dy.sum([i for i, axis in enumerate(self.order) if axis != "c"])
+        return dparams, dx
+
+    def _pooled_by_xla(self, params: Params, x: Array, mode: Mode) -> Array:
+        """XLA makes one pass of the two. In jax 0.10 that pass loses a NaN, so it is put back."""
+        z, window = self._unbiased.forward(params, x, mode)[0], (1, 2, 2, 1)
+        spoilt = (0 * x).sum((1, 2, 3), keepdims=True) + (0 * params["w"]).sum()
+        return lax.reduce_window(z, -np.inf, lax.max, window, window, "VALID") + spoilt  # type: ignore[no-any-return]
+
+    def _by_tiles(self, tiling: Tiling, w: Array, x: Array) -> tuple[Array, Any]:
+        (cut, mix, place), (groups, _, entries, _) = tiling, tiling.mix.shape
+        u = jnp.einsum(f"goek,kcf->{self._mixed}", mix.astype(w.dtype), w.reshape(-1, *w.shape[2:]))
+        u, tiles = u.reshape(groups, u.shape[1] * u.shape[2], -1), cut(x)
+        z = self._times(u, self._columns(tiles, groups, entries * w.shape[2]))
+        sizes = dict(zip(cut.target, tiles.shape, strict=True))
+        sizes |= {"a": place.down.shape[2], "b": place.across.shape[2], "c": w.shape[3]}
+        z, winner = place(z.reshape([sizes[axis] for axis in place.source])), None
+        if self.pooled:
+            z, winner = apart(lambda z: _pool(z, place.target), z)
+        # Tiles are several times the image's size. Only where pooling keeps it small are they kept.
+        return z, (u, tiles if self.pooled else x, winner)
+
+    def _by_tiles_backward(
+        self, tiling: Tiling, w: Array, saved: Any, dy: Array
+    ) -> tuple[Params, Array]:
+        (cut, mix, place), (u, tiles, winner) = tiling, saved
+        sizes = dict(zip("goecf", (*mix.shape[:3], *w.shape[2:]), strict=True))
+        if not self.pooled:
+            tiles = cut(tiles, after=dy)
+        else:
+            dy = apart(lambda winner, dy: _unpool(winner, dy, place.target), winner, dy)
+        dz = self._columns(place.transpose()(dy), len(u), sizes["o"] * sizes["f"])
+        columns = self._columns(tiles, len(u), sizes["e"] * sizes["c"])
+        if self.order == BATCH_LAST:
+            du = jnp.einsum("gop,gep->goe", dz, columns)
+        else:
+            du = jnp.einsum("gpe,gpo->geo", columns, dz)
+        du = du.reshape([sizes[axis] for axis in self._mixed])
+        dw = jnp.einsum(f"goek,{self._mixed}->kcf", mix.astype(w.dtype), du)
+        dtiles = self._times(transposed(u), dz)  # XLA is slow with a transposed left side
+        return {"w": dw.reshape(w.shape)}, cut.transpose()(dtiles.reshape(tiles.shape))
+
+    def _columns(self, tiles: Array, groups: int, length: int) -> Array:
+        """A matrix for each group, with a column for each tile, or a row if channels are last."""
+        return tiles.reshape(groups, *(length, -1) if self.order == BATCH_LAST else (-1, length))
+
+    def _times(self, u: Array, columns: Array) -> Array:
+        return u @ columns if self.order == BATCH_LAST else columns @ u
+
+    def _swapped(self, images: Array) -> Array:
+        return swapped(images) if self.order == BATCH_LAST else images
+
+    @property
+    def _mixed(self) -> str:
+        """The mixed kernel's axes: group, output, feature, entry and channel."""
+        return "gofec" if self.order == BATCH_LAST else "gecof"
+
+    @property
+    def _unbiased(self) -> Conv:
+        return replace(self.plain, bias=False)
+
+    @property
+    def _halve(self) -> PoolByEntries:
+        return PoolByEntries(MaxPool(2), self.order)
 
 
-class _Scheme(NamedTuple):
-    """A convolution along one axis. `mix` has the axes `(group, output, entry, kernel entry)`."""
-
-    cut: np.ndarray
-    mix: np.ndarray
-    place: np.ndarray
-
-
-def _direct(slide: Slide, outputs: int, pooled: bool) -> _Scheme:
-    """Each tile holds the pixels that some neighbouring outputs need.
-
-    With one output this is im2col. Two share most of their pixels, so fewer are copied.
-    """
-    tiles = slide.count // outputs if pooled else -(-slide.count // outputs)
-    needs = np.arange(outputs)[:, None] * slide.stride + np.arange(slide.size) * slide.dilation
-    offsets = np.unique(needs)[:, None]
-    pixels = offsets + np.arange(tiles) * outputs * slide.stride - slide.before
-    made = np.arange(outputs)[:, None] + np.arange(tiles) * outputs
-    wanted = made if pooled else np.arange(slide.count)[None]
-    return _Scheme(
-        cut=pixels[:, :, None, None] == np.arange(slide.length),
-        mix=needs[None, :, None, :] == offsets,
-        place=wanted[:, :, None, None] == made,
-    )
-
-
-def _winograd(direct: _Scheme) -> _Scheme:
-    """Winograd's F(2, 3): two outputs of a three-entry kernel from four products, not six."""
-    of_pixels = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]])
-    of_kernel = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
-    of_products = np.array([[1, 1, 1, 0], [0, 1, -1, -1]])
-    return _Scheme(
-        cut=np.einsum("ge,etip->gtip", of_pixels, direct.cut),
-        mix=of_kernel[:, None, None, :],
-        place=np.einsum("ipot,og->ipgt", direct.place, of_products),
-    )
-
-
-def _pool(windows: Array) -> tuple[Array, Array]:
+def _pool(windows: Array, order: str) -> tuple[Array, Array]:
+    windows = jnp.moveaxis(windows, [order.index("a"), order.index("b")], [0, 1])
     return first_max([windows[a, b] for a, b in np.ndindex(2, 2)])
 
 
-def _unpool(winner: Array, dy: Array) -> Array:
+def _unpool(winner: Array, dy: Array, order: str) -> Array:
+    winner, dy = (jnp.expand_dims(a, [order.index("a"), order.index("b")]) for a in (winner, dy))
     return jnp.where(
-        winner[None, None] == np.arange(4, dtype=np.int8).reshape(2, 2, 1, 1, 1, 1),
-        dy[None, None],
-        0,
+        winner == spread(np.arange(4, dtype=np.int8).reshape(2, 2), "ab", order), dy, 0
     )

@@ -1,4 +1,4 @@
-"""Pooling of batch-last images."""
+"""Pooling by passes over the entries of a window, with no copy of the windows."""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -10,17 +10,22 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnet.core.layer import Layer, Mode, Params
+from jaxnet.core.trees import widen
 from jaxnet.fast.apart import apart
-from jaxnet.fast.pixels import PixelMap, across, down, read, terms, total
+from jaxnet.fast.pixels import PixelMap, spread, terms, total
 from jaxnet.layers.pooling import MaxPool, MeanPool
 from jaxnet.layers.windows import Slide
 
+LARGEST_WINDOW = 49
+"""The code of a twin grows with the entries in its window."""
+
 
 @dataclass(frozen=True)
-class BatchLastMaxPool(Layer):
+class PoolByEntries(Layer):
     """The twin of a `MaxPool`. It keeps one byte for each window: the number of the winner."""
 
     plain: MaxPool
+    order: str
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
         rows, columns = self.plain.slides(x.shape)
@@ -43,39 +48,53 @@ class BatchLastMaxPool(Layer):
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
         x, winner = saved
         rows, columns = self.plain.slides(x.shape)
+        ranks = PixelMap(_ranks(rows), _ranks(columns), self.order, self.order)
 
         def pay(winner: Array, dy: Array) -> Array:
             """Each pixel asks the windows that hold it whether it won."""
             shares = []
-            for row, column in product(terms(_ranks(rows)), terms(_ranks(columns))):
-                a, b = down(row.weight) - 1, across(column.weight) - 1
+            for row, column in product(terms(ranks.down), terms(ranks.across)):
+                a = spread(row.weight, "ah", self.order) - 1
+                b = spread(column.weight, "bw", self.order) - 1
                 number = np.where((a < 0) | (b < 0), -1, a * columns.size + b).astype(np.int8)
-                won = read(winner, row, column) == number
-                shares.append(jnp.where(won, read(dy, row, column), 0))
+                won = ranks.read(winner, row, column) == number
+                shares.append(jnp.where(won, ranks.read(dy, row, column), 0))
             return total(shares)
 
-        return {}, apart(pay, winner[None, None], dy[None, None])[0, 0]
+        return {}, apart(pay, winner, dy)
 
 
 @dataclass(frozen=True)
-class BatchLastMeanPool(Layer):
-    """The twin of a `MeanPool`, which is a linear map on the pixels."""
+class MeanByEntries(Layer):
+    """The twin of a `MeanPool`, which is a linear map on the pixels.
+
+    The plain rules treat the first and the last axis alike, so they too take either order.
+    """
 
     plain: MeanPool
+    order: str
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
-        return self._average(x)(x[None, None])[0, 0], x
+        slides, means = self.plain.slides(x.shape), self._means(x)
+        if means.reads <= LARGEST_WINDOW:
+            return means(widen(x)).astype(x.dtype), x
+        if all(s.size == s.length and s.count == 1 and not s.before for s in slides):
+            return widen(x).mean((1, 2), keepdims=True).astype(x.dtype), x
+        return self.plain.forward({}, x, mode)
 
     def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
-        return {}, self._average(saved).transpose()(dy[None, None])[0, 0]
+        if (shares := self._means(saved).transpose()).reads <= LARGEST_WINDOW:
+            return {}, shares(widen(dy))
+        return self.plain.backward({}, saved, dy)
 
-    def _average(self, x: Array) -> PixelMap:
+    def _means(self, x: Array) -> PixelMap:
         def along(slide: Slide) -> np.ndarray:
             members = _holds(slide).sum(0)[None, :, None, :]
             count = slide.size if self.plain.count_padding else members.sum(3, keepdims=True)
             return np.asarray(members / count)
 
-        return PixelMap(*map(along, self.plain.slides(x.shape)))
+        down, across = map(along, self.plain.slides(x.shape))
+        return PixelMap(down, across, self.order, self.order)
 
 
 def first_max(entries: list[Array]) -> tuple[Array, Array]:

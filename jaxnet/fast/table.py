@@ -11,10 +11,11 @@ from typing import Any
 from jaxnet.core.chain import Chain
 from jaxnet.core.layer import Layer
 from jaxnet.fast.attention import BlockedAttend
-from jaxnet.fast.conv import BatchLastConv
+from jaxnet.fast.conv import TiledConv
 from jaxnet.fast.gelu import ErfGelu
 from jaxnet.fast.norm import BatchLastNorm
-from jaxnet.fast.pooling import BatchLastMaxPool, BatchLastMeanPool
+from jaxnet.fast.pixels import BATCH_LAST, Use
+from jaxnet.fast.pooling import LARGEST_WINDOW, MeanByEntries, PoolByEntries
 from jaxnet.fast.recurrent import HoistedLstm
 from jaxnet.layers import (
     activations,
@@ -22,6 +23,7 @@ from jaxnet.layers import (
     branches,
     conv,
     dense,
+    dropout,
     losses,
     norm,
     pooling,
@@ -30,9 +32,6 @@ from jaxnet.layers import (
     tied,
 )
 
-LARGEST_WINDOW = 49
-"""The code of a batch-last twin grows with the entries in its window."""
-
 
 @dataclass(frozen=True)
 class Facts:
@@ -40,33 +39,43 @@ class Facts:
 
     Attributes:
         per_example: An example gets the same output in any batch.
+        per_example_in_evaluation: That holds outside training.
         commutes_with_max: Max pooling gives the same values and gradients before it as after it.
         needs_images: It refuses any other input.
-        batch_last: Makes its twin for images with the axes `(channels, height, width, batch)`.
+        on_images: Makes its twin for images in either order, if it has one.
         on_sequences: It marks a network as a sequence model.
         twin: Makes its twin for any input, which stands in for it in a sequence model.
     """
 
     per_example: bool = False
+    per_example_in_evaluation: bool = False
     commutes_with_max: bool = False
     needs_images: bool = False
-    batch_last: Callable[[Any], Layer | None] = lambda layer: None
+    on_images: Callable[[Any, Use], Layer | None] = lambda layer, use: None
     on_sequences: bool = False
     twin: Callable[[Any], Layer] | None = None
 
 
-def _sliding(twin: Callable[[Any], Layer], window: str) -> Facts:
-    def batch_last(layer: Layer) -> Layer | None:
-        return twin(layer) if math.prod(getattr(layer, window)) <= LARGEST_WINDOW else None
+def _sliding(twin: Callable[[Any, Use], Layer], window: str) -> Facts:
+    def on_images(layer: Layer, use: Use) -> Layer | None:
+        return twin(layer, use) if math.prod(getattr(layer, window)) <= LARGEST_WINDOW else None
 
-    return Facts(per_example=True, needs_images=True, batch_last=batch_last)
+    return Facts(per_example=True, needs_images=True, on_images=on_images)
 
 
-def _itself(layer: Layer) -> Layer:
+def _itself(layer: Layer, use: Use) -> Layer:
     return layer
 
 
-_PER_ENTRY = Facts(per_example=True, batch_last=_itself)
+def _norm(layer: norm.BatchNorm, use: Use) -> Layer:
+    return BatchLastNorm(layer) if use.order == BATCH_LAST else layer
+
+
+def _mean(layer: pooling.MeanPool, use: Use) -> Layer:
+    return MeanByEntries(layer, use.order)
+
+
+_PER_ENTRY = Facts(per_example=True, on_images=_itself)
 _PER_EXAMPLE = Facts(per_example=True)
 _ON_SEQUENCES = Facts(per_example=True, on_sequences=True)
 
@@ -76,20 +85,21 @@ TABLE: dict[type, Facts] = {
     branches.Sum: _PER_ENTRY,
     branches.Concatenate: _PER_EXAMPLE,
     tied.Tied: _PER_ENTRY,
-    activations.Relu: Facts(per_example=True, commutes_with_max=True, batch_last=_itself),
+    activations.Relu: Facts(per_example=True, commutes_with_max=True, on_images=_itself),
     activations.LeakyRelu: _PER_ENTRY,
-    activations.Gelu: Facts(per_example=True, batch_last=_itself, twin=ErfGelu),
+    activations.Gelu: Facts(per_example=True, on_images=_itself, twin=ErfGelu),
     activations.Sigmoid: _PER_ENTRY,
     activations.Tanh: _PER_ENTRY,
     activations.Softmax: _PER_EXAMPLE,
     dense.Dense: _PER_EXAMPLE,
     dense.Flatten: _PER_EXAMPLE,
-    conv.Conv: _sliding(BatchLastConv, "kernel"),
-    pooling.MaxPool: _sliding(BatchLastMaxPool, "window"),
-    pooling.MeanPool: _sliding(BatchLastMeanPool, "window"),
+    conv.Conv: _sliding(lambda layer, use: TiledConv(layer, *use), "kernel"),
+    pooling.MaxPool: _sliding(lambda layer, use: PoolByEntries(layer, use.order), "window"),
+    pooling.MeanPool: Facts(per_example=True, needs_images=True, on_images=_mean),
     pooling.PyramidPool: _PER_EXAMPLE,
     norm.LayerNorm: _PER_EXAMPLE,
-    norm.BatchNorm: Facts(batch_last=BatchLastNorm),
+    norm.BatchNorm: Facts(per_example_in_evaluation=True, on_images=_norm),
+    dropout.Dropout: Facts(per_example_in_evaluation=True),
     norm.RmsNorm: _PER_EXAMPLE,
     sequences.Embedding: _ON_SEQUENCES,
     sequences.Positions: _ON_SEQUENCES,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxnet.core.trees import is_array, is_traced
 from jaxnet.core.validate import first_false
@@ -57,7 +57,9 @@ def class_targets(target: Any, shape: tuple[int, ...]) -> Any:
         )
 
     def is_label(t: Any) -> Any:
-        t = t.astype(jnp.promote_types(t.dtype, "float32"))  # `count` may not fit in a uint8
+        if t.dtype.kind in "iu":
+            return (t >= 0) & (t <= min(count - 1, np.iinfo(t.dtype).max))
+        t = t.astype(jnp.promote_types(t.dtype, "float32"))
         return (t >= 0) & (t < count) & (t.round() == t)
 
     expected = f"whole labels from 0 to {count - 1}, counted from 0, for {count} outputs"
@@ -81,9 +83,8 @@ class Classes(NamedTuple):
 
     def add(self, values: Array, picked: Array) -> Array:
         """`values` plus `picked` at those entries."""
-        *rows, _ = jnp.indices(self.labels.shape, sparse=True)
-        entries = values.at[(*rows, self.labels)]
-        return entries.add(picked, mode="promise_in_bounds", unique_indices=True)
+        places = lax.broadcasted_iota(self.labels.dtype, values.shape, values.ndim - 1)
+        return values + jnp.where(places == self.labels, picked, 0)
 
 
 class Mixtures(NamedTuple):
@@ -115,7 +116,7 @@ def _require_numbers(target: Any) -> None:
         raise TypeError(
             f"the targets are of type {type(target).__name__}, expected one NumPy or JAX array"
         )
-    if not any(jnp.issubdtype(target.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+    if not (target.dtype.kind in "biuf" or jnp.issubdtype(target.dtype, jnp.floating)):
         raise TypeError(
             f"the targets have dtype {target.dtype}, expected real numbers; "
             "np.unique(names, return_inverse=True) turns class names into labels"

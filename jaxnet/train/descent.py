@@ -99,7 +99,7 @@ def require_run(run: Run) -> None:
         raise TypeError(
             f"run is a {type(run).__name__}, expected a Run from descent.init(params, key)"
         )
-    if jnp.ndim(run.epoch):
+    if getattr(run.epoch, "ndim", 0):
         raise ValueError(
             f"run is a stack of runs, of shape {run.epoch.shape}, expected one; "
             "train a stack with jax.vmap(descent.epoch, (0, None))"

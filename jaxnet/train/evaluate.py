@@ -1,5 +1,6 @@
 """Outputs, losses and metrics over a whole data set, a batch at a time."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, overload
@@ -13,7 +14,7 @@ from jax.sharding import Mesh
 from jaxnet.core.arrays import as_arrays
 from jaxnet.core.batches import count_rows, scan_batches, slice_rows
 from jaxnet.core.layer import Layer, Mode, Params
-from jaxnet.core.trees import Tree, is_inexact, is_traced
+from jaxnet.core.trees import Tree, is_inexact
 from jaxnet.core.validate import count_examples, require_count, require_finite
 from jaxnet.fast.choose import fastest_output
 from jaxnet.objective import Batch
@@ -21,8 +22,10 @@ from jaxnet.train.data.arrays import Arrays
 from jaxnet.train.data.checks import (
     EXPLAINED_TOGETHER,
     explain_non_finite,
+    fails,
     may_be_non_finite,
     require_finite_inputs,
+    screen,
 )
 from jaxnet.train.data.opening import open_data
 from jaxnet.train.data.source import Source
@@ -30,7 +33,7 @@ from jaxnet.train.devices.mesh import from_mesh, keep_whole, split_rows, to_mesh
 from jaxnet.train.devices.processes import Processes
 from jaxnet.train.metrics import Metric, Tally
 from jaxnet.train.models import AnyObjective, Model, as_model
-from jaxnet.train.programs.cache import Compiled
+from jaxnet.train.programs.cache import Compiled, compiled
 from jaxnet.train.run import Run
 
 BATCH_SIZE = 256
@@ -57,15 +60,18 @@ def predict(
     if mode is not None and not isinstance(net, Layer):
         raise TypeError("mode goes with a jaxnet layer, but net is a function of (params, x)")
     params, mode = _opened(run, mode)
-    source, outputs = Arrays("x", as_arrays("x", x)), Compiled(_outputs, net, batch_size)
+    source, outputs = Arrays("x", as_arrays("x", x)), compiled(_outputs, net, batch_size)
     first, parts = 0, []
     for part, _ in source.parts(batch_size, 0):
-        count = count_examples("x", part)
-        part = part if is_traced(part) else jax.device_put(part)
-        require_finite_inputs("x", part, not isinstance(net, Layer), first)
-        parts.append(y := outputs(params, part, mode, None if source.fits else first))
-        if may_be_non_finite(y):
-            _explain_outputs(net, params, part, y, mode)
+        count = source.count if source.fits else count_examples("x", part)
+        y, screened = outputs(params, part, mode, None if source.fits else first)
+        if fails(screened):
+            require_finite_inputs(
+                "x", part := jax.device_put(part), not isinstance(net, Layer), first
+            )
+            if may_be_non_finite(y):
+                _explain_outputs(net, params, part, y, mode)
+        parts.append(y)
         first += count
     return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: jnp.concatenate(a), *parts)
 
@@ -109,33 +115,37 @@ def evaluate(
     params, mode = _opened(run, mode)
     source = open_data("data", data, model, params, mode, 0, Processes(None))
     means = Evaluation(model, source, batch_size).means(params, mode, 0)
-    return (
-        jnp.asarray(means["loss"])
-        if metrics is None
-        else {name: jnp.asarray(a) for name, a in means.items()}
-    )
+    means = {name: a if isinstance(a, Array) else jnp.asarray(a) for name, a in means.items()}
+    return means["loss"] if metrics is None else means
 
 
 class Evaluation:
     """A model on some data, which may be evaluated again and again.
 
     Attributes:
-        resident: The data on the devices, or None if it is read anew each time.
+        resident: The data on the devices once it has settled, or None if it is read each time.
     """
 
     def __init__(self, model: Model, source: Source, size: int, mesh: Mesh | None = None) -> None:
         self._model, self._source, self._size, self._mesh = model, source, size, mesh
         self._compiled: dict[int, Compiled] = {}
-        self.resident = self._placed(source.arrays, 0) if source.fits else None
+        self.resident: Batch = None
+
+    def settle(self) -> None:
+        """Put data that fits on the devices for good, and refuse its bad inputs now."""
+        if self._source.fits:
+            self.resident = to_mesh(self._source.arrays, self._mesh)
+            self._require_finite_inputs(self.resident, 0)
 
     def means(self, params: Params, mode: Mode, epoch: int) -> dict[str, Any]:
         """The loss and the metrics. `epoch` is what a stream is asked for."""
-        if self.resident is not None:
-            return self._tally(params, self.resident, self._size, mode, None).means()
+        if self._source.fits:
+            data = self._source.arrays if self.resident is None else self.resident
+            return self._measure(params, data, self._size, mode, None)[1]
         total: Tally | None = None
         first = 0
         for part, size in self._source.parts(self._size, epoch):
-            tally = self._tally(params, self._placed(part, first), size, mode, first)
+            tally, _ = self._measure(params, to_mesh(part, self._mesh), size, mode, first)
             total = jax.device_get(tally).after(total)
             first += count_rows(part)
         assert total is not None
@@ -143,42 +153,56 @@ class Evaluation:
             raise ValueError(f"{self._source.name}: the weights are all 0, expected some above 0")
         return total.means()
 
-    def _placed(self, part: Batch, first: int) -> Batch:
-        name = self._source.name
-        part = part if is_traced(part) else to_mesh(part, self._mesh)
+    def _require_finite_inputs(self, part: Batch, first: int) -> None:
+        name, model = self._source.name, self._model
         with using(self._mesh):
-            require_finite_inputs(
-                name, self._model.inputs(name, part), self._model.allows_nan, first
-            )
-        return part
+            require_finite_inputs(name, model.inputs(name, part), model.allows_nan, first)
 
-    def _tally(self, params: Params, part: Batch, size: int, mode: Mode, first: Any) -> Tally:
-        compiled = self._compiled.setdefault(size, Compiled(tally_all, self._model, size))
+    def _measure(
+        self, params: Params, part: Batch, size: int, mode: Mode, first: Any
+    ) -> tuple[Tally, dict[str, Any]]:
+        if size not in self._compiled:
+            self._compiled[size] = compiled(_measured, self._model, size)
         with using(self._mesh):
-            tally: Tally = compiled(params, part, mode, first)
-        if not is_traced(loss := tally.sums["loss"]) and not np.isfinite(loss):
-            explain_non_finite(self._source.name, self._model, *from_mesh((params, part, mode)))
-        return tally
+            tally, means, screened = self._compiled[size](params, part, mode, first)
+        if fails(screened):
+            self._require_finite_inputs(to_mesh(part, self._mesh), first or 0)
+            if fails(tally.sums["loss"]):
+                explain_non_finite(self._source.name, self._model, *from_mesh((params, part, mode)))
+        return tally, means
 
 
-def tally_all(
-    model: Model, size: int, params: Params, data: Batch, mode: Mode, first: Array | None = None
-) -> Tally:
-    """The tally of `data`, which is all of the data unless it starts at the example `first`."""
+def tally_all(model: Model, size: int, params: Params, data: Batch, mode: Mode) -> Tally:
+    """The tally of `data`."""
+    return _measured(model, size, params, data, mode, None)[0]
 
-    def tally(batch: Batch, mode: Mode) -> Tally:
-        return jax.tree.map(jnp.atleast_1d, model.tally(params, split_rows(batch), mode))  # type: ignore[no-any-return]
 
-    return keep_whole(_in_batches(tally, data, size, mode, first).total())  # type: ignore[no-any-return]
+def _measured(
+    model: Model, size: int, params: Params, data: Batch, mode: Mode, first: Array | None
+) -> tuple[Tally, dict[str, Array], Array]:
+    """The tally, its means, and a `screen` of the inputs and the loss.
+
+    `data` is all of the data, unless it starts at the example `first`.
+    """
+
+    def tally(batch: Batch, mode: Mode) -> Tree:
+        found = model.tally(params, batch := split_rows(batch), mode)
+        screened = screen((model.inputs("data", batch), found.sums["loss"]))
+        return jax.tree.map(jnp.atleast_1d, (found, screened))
+
+    tallies, screens = _in_batches(tally, data, size, mode, first)
+    return keep_whole((total := tallies.total(), OrderedDict(total.means()), screens.sum()))  # type: ignore[no-any-return]
 
 
 def _outputs(
     net: Callable[..., Tree], size: int, params: Params, x: Tree, mode: Mode, first: Array | None
 ) -> Tree:
     def output(x: Tree, mode: Mode) -> Tree:
-        return fastest_output(net, params, x, mode) if isinstance(net, Layer) else net(params, x)
+        y = fastest_output(net, params, x, mode) if isinstance(net, Layer) else net(params, x)
+        return y, screen((x, y))[None]
 
-    return _in_batches(output, x, size, mode, first)
+    y, screens = _in_batches(output, x, size, mode, first)
+    return y, screens.sum()
 
 
 def _explain_outputs(net: Any, params: Params, x: Tree, y: Tree, mode: Mode) -> None:

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -27,6 +28,7 @@ from jaxnet.train.metrics import (
     for_each_example,
     require_metric_name,
 )
+from jaxnet.train.programs.cache import kept
 
 
 @dataclass(frozen=True)
@@ -110,13 +112,17 @@ class Model:
 def as_model(objective: AnyObjective, metrics: Mapping[str, Metric] | None = None) -> Model:
     """`objective` as a `Model`. What cannot be one, such as a bare network, is refused."""
     if isinstance(objective, Objective):
-        return Network(objective, as_metrics(metrics))
+        return kept(_network, objective, *chain.from_iterable(as_metrics(metrics)))
     if isinstance(objective, Layer) or not (callable(objective) or isinstance(objective, Stateful)):
         raise TypeError(
             f"objective is a {type(objective).__name__}, expected Objective(net, loss), a Stateful "
             "or a function (params, batch) -> (loss, grads)"
         )
     return Outside(objective, as_metrics(metrics))
+
+
+def _network(objective: Objective, *metrics: Any) -> "Network":
+    return Network(objective, tuple(zip(metrics[::2], metrics[1::2], strict=True)))
 
 
 @dataclass(frozen=True)
@@ -175,8 +181,8 @@ class Outside(Model):
 
     def backpropagate(self, params: Params, batch: Batch, mode: Mode) -> tuple[Outcome, Params]:
         if isinstance(self.objective, Stateful):
-            kept = "(next_state, aux)" if self.objective.has_aux else "next_state"
-            form = f"((loss, {kept}), grads), as jax.value_and_grad(f, has_aux=True) gives"
+            aside = "(next_state, aux)" if self.objective.has_aux else "next_state"
+            form = f"((loss, {aside}), grads), as jax.value_and_grad(f, has_aux=True) gives"
             aside, grads = _pair(self.objective.value_and_grad(params, batch, mode), form)
             loss, state = _pair(aside, form)
             state, aux = _pair(state, form) if self.objective.has_aux else (state, None)

@@ -20,7 +20,7 @@ from jaxnet.train.data.shuffle import epoch_order
 from jaxnet.train.devices.mesh import split_rows
 from jaxnet.train.metrics import Tally
 from jaxnet.train.models import Model
-from jaxnet.train.programs.cache import Compiled, specs
+from jaxnet.train.programs.cache import compiled, specs
 from jaxnet.train.run import Run
 
 
@@ -57,7 +57,7 @@ class Plan:
 
     def obstacle(self, run: Run, batch: Batch) -> str | None:
         """Why the model cannot learn from a batch of this shape, if it cannot."""
-        found = Compiled(_obstacle, self.model).shapes(run.params, batch, run.mode(train=True))
+        found = compiled(_obstacle, self.model).shapes(run.params, batch, run.mode(train=True))
         return thaw(found)  # type: ignore[no-any-return]
 
 
@@ -89,7 +89,9 @@ def update(plan: Plan, run: Run, batch: Batch) -> tuple[Run, Array, Tally]:
     state = cast_like(state, run.state)
     if optimizers.skips_non_finite(run.opt_state):  # then the batch leaves no other mark either
         nothing = run.state, optax.tree.zeros_like(tally)
-        state, tally = select(all_finite((loss, state)), (state, tally), nothing)
+        state, tally = jax.tree.map(
+            partial(lax.select, all_finite((loss, state))), (state, tally), nothing
+        )
     run = replace(run, params=params, opt_state=opt_state, state=state, step=run.step + 1)
     return run, widen(loss), tally
 
@@ -114,11 +116,6 @@ def take_epoch(plan: Plan, run: Run, data: Batch) -> tuple[Run, Tally]:
 def is_sound(run: Run, tally: Tally) -> Array:
     """Whether the steps that led to `run` and `tally` stayed finite."""
     return all_finite((tally.sums["loss"], run.params, run.state))
-
-
-def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
-    """One tree or the other. They may hold keys."""
-    return jax.tree.map(partial(lax.select, condition), chosen, otherwise)
 
 
 def _take_steps(

@@ -20,9 +20,9 @@ from jaxnet.train.devices.mesh import from_mesh, keep_whole, to_mesh, using
 from jaxnet.train.evaluate import BATCH_SIZE, Evaluation, tally_all
 from jaxnet.train.metrics import Tally
 from jaxnet.train.optimizers import skips_non_finite
-from jaxnet.train.programs.cache import Compiled
+from jaxnet.train.programs.cache import compiled
 from jaxnet.train.run import History, Progress, Run
-from jaxnet.train.steps import Plan, is_sound, select, take_epoch, take_step
+from jaxnet.train.steps import Plan, is_sound, take_epoch, take_step
 from jaxnet.train.stopping import EarlyStopping, Watch
 
 STRETCH_SECONDS = 0.25
@@ -55,8 +55,10 @@ class Trainer:
         self._plan, self._data, self._mesh = plan, data, mesh
         self._resident = to_mesh(data.arrays, mesh) if data.fits else None
         self._validation = validation and Evaluation(plan.model, validation, BATCH_SIZE, mesh)
-        self._take_stretch = Compiled(take_stretch, plan)
-        self._take_piece = Compiled(take_piece, plan)
+        if self._validation:
+            self._validation.settle()
+        self._take_stretch = compiled(take_stretch, plan)
+        self._take_piece = compiled(take_piece, plan)
         run, best = (
             (begun.run, begun.best) if mesh is None else to_mesh((begun.run, begun.best), mesh)
         )
@@ -112,10 +114,12 @@ class Trainer:
         """The validation data, if it is evaluated inside the compiled loop."""
         return self._validation.resident if self._validation and self._data.fits else None
 
-    def _in_one_call(self, run: Run, epochs: int) -> tuple[Run, Columns]:
+    def _in_one_call(self, before: Run, epochs: int) -> tuple[Run, Columns]:
         with using(self._mesh):
-            run, *results = self._take_stretch(run, self._resident, self._held, epochs)
-        (training, *validation), count = jax.device_get(results)
+            run, *results = self._take_stretch(before, self._resident, self._held, epochs)
+        (training, *validation), count = jax.tree.map(np.asarray, results)
+        if count < epochs:  # going back for the last finite run spares a copy of it in each epoch
+            return self._in_one_call(before, int(count))
         rows = _columns(training, count)
         for tallies in validation:
             rows |= _as_validation(_columns(tallies, count))
@@ -157,7 +161,7 @@ class Trainer:
 def take_stretch(
     plan: Plan, run: Run, data: Batch, validation: Batch | None, epochs: Array
 ) -> tuple[Run, list[Tally], Array]:
-    """Up to `epochs` epochs: the last finite run, each epoch's tallies and how many finished.
+    """Up to `epochs` epochs: the run after the last, each one's tallies and how many were finite.
 
     One program serves any number of epochs, so how they are cut into stretches changes no bit.
     """
@@ -176,7 +180,7 @@ def take_stretch(
         run, log, finished, _ = carry
         new, tallies = epoch(run)
         sound = is_sound(new, tallies[0])
-        return select(sound, new, run), _written(log, finished, tallies), finished + sound, sound
+        return new, _written(log, finished, tallies), finished + sound, sound
 
     start = run, _blank(epoch.eval_shape(run)[1], STRETCH_EPOCHS), jnp.int32(0), jnp.array(True)
     run, log, finished, _ = lax.while_loop(lambda c: c[3] & (c[2] < epochs), body, start)

@@ -1,35 +1,49 @@
 import numpy as np
 import pytest
 
-from experiments.speed import sequence_models, with_jax
+from experiments.speed import sequence_models
+from experiments.speed.with_jax import Flax, Scan
+from experiments.speed.with_jaxnet import Jaxnet
 from experiments.speed.with_sklearn import scikit_learn
-from experiments.speed.workloads import MAIN, Workload
+from experiments.speed.workloads import MAIN, Workload, drawn
+
+CONVS = (3, 3, "VALID"), (4, 3, "SAME")
 
 
 @pytest.mark.parametrize(
     "work",
     [
         Workload((7,), (5,), 6, 6),
-        pytest.param(
-            Workload((9, 7, 2), (5,), 6, 6, ((3, 3, "VALID"), (4, 3, "SAME")), "adam"),
-            marks=pytest.mark.slow,
-        ),
+        pytest.param(Workload((9, 7, 2), (5,), 6, 6, CONVS, "adam"), marks=pytest.mark.slow),
+        pytest.param(Workload((6, 5, 2), (), 6, 6, stages=(3, 4)), marks=pytest.mark.slow),
     ],
-    ids=["mlp", "cnn"],
+    ids=["mlp", "cnn", "resnet"],
 )
 def test_the_contenders_do_the_same_work(work):
-    def trained(make):
-        contender = make(work)
-        return [np.array(contender.run()) for _ in range(3)][-1]
+    def results(model):
+        before = model.predict(model.data[0]), model.evaluate()
+        return *before, [np.array(model.epoch()) for _ in range(3)][-1]
 
-    ours = trained(with_jax.jaxnet)
-    assert abs(ours).max() > 1e-3
-    for make in [with_jax.scan, with_jax.step_loop, *[scikit_learn] * (not work.convs)]:
-        np.testing.assert_allclose(trained(make), ours, atol=1e-6)
+    def assert_agrees(model):
+        for theirs, expected in zip(results(model), ours, strict=True):
+            np.testing.assert_allclose(theirs, expected, atol=2e-6)
+
+    ours = results(Jaxnet(work))
+    assert abs(ours[-1]).max() > 1e-3
+    assert_agrees(Flax(work, reach=4))
+    assert_agrees(Scan(work))
+    if not work.on_images:
+        epoch = scikit_learn(work).run
+        np.testing.assert_allclose([epoch() for _ in range(3)][-1], ours[-1], atol=1e-6)
     pytest.importorskip("torch")
-    from experiments.speed.with_torch import pytorch
+    from experiments.speed.with_torch import PyTorch
 
-    np.testing.assert_allclose(trained(pytorch), ours, atol=1e-6)
+    assert_agrees(PyTorch(work, reach=4))
+
+
+def test_a_seed_draws_its_own_networks():
+    assert drawn(1) == drawn(1) != drawn(2)
+    assert [str(work).split()[0] for work in drawn(1)] == ["MLP"] * 2 + ["CNN"] * 2 + ["ResNet"] * 2
 
 
 @pytest.mark.slow

@@ -13,11 +13,11 @@ import jaxnet as jn
 from jaxnet.fast.choose import fastest_output
 from tests.layers.helpers import random_params
 
-NET = jn.chain(jn.Conv(2, 3), jn.Relu(), jn.MaxPool(2), jn.Flatten(), jn.Dense(3))
+NET = jn.chain(jn.Conv(8, 3), jn.Relu(), jn.MaxPool(2), jn.Flatten(), jn.Dense(3))
 OBJECTIVE = jn.Objective(NET, jn.SoftmaxCrossEntropy())
 
 
-def problem(shape=(8, 5, 4, 1), dtype="float32"):
+def problem(shape=(16, 28, 28, 1), dtype="float32"):
     rng = np.random.default_rng(0)
     x = rng.standard_normal(shape).astype(dtype)
     return random_params(rng, NET, x), (x, rng.integers(3, size=len(x)))
@@ -56,14 +56,14 @@ def test_a_mesh_keeps_the_plain_rules():
 
 
 def test_large_images_and_half_precision_keep_the_plain_rules():
-    assert convolves(OBJECTIVE.grad, *problem((8, 4, 500, 1)))
+    assert convolves(OBJECTIVE.grad, *problem((8, 4, 600, 1)))
     assert convolves(OBJECTIVE.grad, *problem(dtype=jnp.bfloat16))
 
 
 def test_errors_still_name_the_layer():
     params, _ = problem()
-    with pytest.raises(jn.LayerError, match=r"layer conv_0 \(Conv\).*expected \(3, 3, 2, 2\)"):
-        jax.jit(OBJECTIVE.grad)(params, problem((8, 5, 4, 2))[1])
+    with pytest.raises(jn.LayerError, match=r"layer conv_0 \(Conv\).*expected \(3, 3, 2, 8\)"):
+        jax.jit(OBJECTIVE.grad)(params, problem((16, 28, 28, 2))[1])
 
 
 def test_the_shortcut_works_under_vmap_and_jvp(x64):

@@ -9,6 +9,7 @@ import pytest
 
 import jaxnet as jn
 from jaxnet.fast import chunks
+from jaxnet.fast.choose import fastest_output
 from tests.layers.helpers import random_params, training
 
 MLP = jn.chain(jn.Dense(4), jn.Residual(jn.chain(jn.LayerNorm(), jn.Tanh())), jn.Dense(3))
@@ -83,6 +84,16 @@ class MyLoss(jn.SoftmaxCrossEntropy):
 def test_a_layer_that_may_look_across_examples_sees_the_whole_batch(layer):
     net = MLP.replace(**{"residual_0/tanh_0": layer})
     assert not is_chunked(*problem(net, (1000, 5)))
+
+
+def test_prediction_takes_the_image_layers_in_chunks_with_the_running_statistics(x64):
+    net = CNN.replace(relu_0=jn.chain(jn.BatchNorm(), jn.Dropout(0.5)))
+    _, params, (x, _) = problem(net, (11, 5, 4, 1), "float64")
+    mode = jn.Mode(state=jax.tree.map(lambda a: a + 0.5, net.init_state(params)))
+    predict = partial(fastest_output, net)
+    assert "scan[" in str(jax.make_jaxpr(predict)(params, x, mode))
+    assert "scan[" not in str(jax.make_jaxpr(predict)(params, x, training(net, params)))
+    chex.assert_trees_all_close(jax.jit(predict)(params, x, mode), jax.jit(net)(params, x, mode))
 
 
 def test_so_does_an_unknown_loss():

@@ -171,6 +171,25 @@ def test_old_programs_and_their_settings_are_let_go(monkeypatch):
     assert [ref() is not None for ref in alive] == [False, False, False, True, True]
 
 
+def test_a_repeated_call_still_sees_other_arguments_and_settings():
+    first, second = Settings(), Settings()
+    Compiled(apply, first)(np.float32([1]))
+    again = Compiled(apply, second)
+    assert [again(np.float32([3])) for _ in range(3)] == [3] * 3
+    first.scale = 5.0  # the program came from it, and is not to be traced from it again
+    assert again(np.float32([3, 4])).tolist() == [3, 4]
+    assert [again(np.float64([3])).dtype for _ in range(3)] == [np.float32] * 3
+    with jax.enable_x64(True):
+        assert again(np.float64([3])).dtype == np.float64
+
+
+def test_only_what_cannot_change_is_kept():
+    usual = mlp(), optax.adam(0.1), 3
+    assert cache.compiled(jn.fit, *usual) is cache.compiled(jn.fit, *usual)
+    for changeable in (Settings(), from_a_global, optax.sgd(lambda step: SCALE), ([1],)):
+        assert cache.compiled(jn.fit, changeable) is not cache.compiled(jn.fit, changeable)
+
+
 def test_a_descent_that_has_stepped_can_be_pickled():
     descent = jn.Descent(LINE, optax.GradientTransformation(no_state, downhill), batch_size=None)
     run = descent.init(LINE_PARAMS, KEY)

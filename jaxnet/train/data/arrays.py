@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -25,10 +26,13 @@ class Arrays(Source):
 
     def __init__(self, name: str, arrays: Batch) -> None:
         self.name, self.arrays = name, arrays
-        self.count = count_examples(name, jax.tree.map(_stand_in, arrays))
-        self.like = specs(arrays)
-        on_disk = sum(a.nbytes for a in jax.tree.leaves(arrays) if is_mapped(a))
+        on_disk = sum([a.nbytes for a in jax.tree.leaves(arrays) if is_mapped(a)])
+        self.count = count_examples(name, jax.tree.map(_stand_in, arrays) if on_disk else arrays)
         self.fits = on_disk <= 2 * source.PIECE_BYTES
+
+    @cached_property
+    def like(self) -> Batch:
+        return specs(self.arrays)
 
     def batch_sizes(self, plan: Plan, run: Run) -> tuple[int, int]:
         return plan.batch_sizes(run, self.like)

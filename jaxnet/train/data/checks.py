@@ -1,8 +1,11 @@
 """What data must be like, checked before compiled code would turn a mistake into NaN."""
 
+import math
 import operator
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxnet.core.layer import Mode, Params
@@ -12,7 +15,7 @@ from jaxnet.objective import Batch
 from jaxnet.train.devices.mesh import gathered
 from jaxnet.train.metrics import Tally
 from jaxnet.train.models import Model
-from jaxnet.train.programs.cache import Compiled, specs
+from jaxnet.train.programs.cache import compiled, specs
 
 EXPLAINED_TOGETHER = 256
 """So many examples are run outside compiled code, to hear why their result is not finite."""
@@ -26,7 +29,8 @@ class DataCheck:
     """
 
     def __init__(self, model: Model) -> None:
-        self.model, self._output = model, Compiled(_output, model)
+        self.model, self._output = model, compiled(_output, model)
+        self._outputs: dict[bool, Any] = {}  # the latest, in training and in evaluation
 
     def __call__(
         self, name: str, params: Params, data: Batch, mode: Mode, like: Batch = None
@@ -34,17 +38,31 @@ class DataCheck:
         """Check the whole of the data, or else a part that is used in batches `like` this one."""
         self.model.inputs(name, data)
         count = count_examples(name, data)
-        y = self._output.shapes(params, data if like is None else like, mode)
+        form, y = self._outputs.get(mode.train, (None, None))
+        if form != (form := _form((params, data, like, mode))):
+            y = specs(self._output.shapes(params, data if like is None else like, mode), count)
+            self._outputs[mode.train] = form, y
         if y is not None and not is_traced(data[1:]):
             try:
-                self.model.check_targets(specs(y, count), (None, *gathered(data[1:])), like is None)
+                self.model.check_targets(y, (None, *gathered(data[1:])), like is None)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
 
 
+def screen(tree: Tree) -> jax.Array:
+    """A number that is finite only if all of `tree` is, since a sum keeps any NaN or infinity."""
+    sums = (abs(widen(a).sum()) for a in filter(is_inexact, jax.tree.leaves(tree)))
+    return sum(sums, jnp.float32(0))
+
+
 def may_be_non_finite(tree: Tree) -> bool:
-    """A quick screen, since a sum keeps any NaN or infinity. Traced values pass it."""
-    return not is_traced(finite := _sums_are_finite(tree)) and not finite
+    """A quick look at a tree on the device. Traced values pass it."""
+    return fails(_screen(tree))
+
+
+def fails(screened: jax.Array) -> bool:
+    """Whether the result of `screen` is known not to be finite."""
+    return not isinstance(screened, jax.core.Tracer) and not math.isfinite(np.asarray(screened))
 
 
 def require_finite_inputs(name: str, inputs: Tree, allow_nan: bool, first: int = 0) -> None:
@@ -66,7 +84,7 @@ def explain_non_finite(name: str, model: Model, params: Params, data: Batch, mod
     require_finite("params", params)
     if not model.by_hand:  # an outside model has nothing more to say
         return
-    tally = Compiled(_tally, model)
+    tally = compiled(_tally, model)
     for first in range(0, count_examples(name, data), EXPLAINED_TOGETHER):
         some = jax.tree.map(operator.itemgetter(slice(first, first + EXPLAINED_TOGETHER)), data)
         if not all_finite(tally(params, some, mode).sums["loss"]):
@@ -75,9 +93,12 @@ def explain_non_finite(name: str, model: Model, params: Params, data: Batch, mod
             return
 
 
-@jax.jit
-def _sums_are_finite(tree: Tree) -> jax.Array:
-    return all_finite([widen(a).sum() for a in filter(is_inexact, jax.tree.leaves(tree))])
+_screen = jax.jit(screen)
+
+
+def _form(tree: Tree) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [getattr(a, "aval", None) or (np.shape(a), np.result_type(a)) for a in leaves]
 
 
 def _tally(model: Model, params: Params, batch: Batch, mode: Mode) -> Tally:

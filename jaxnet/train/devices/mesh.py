@@ -47,7 +47,7 @@ def to_mesh(tree: Tree, mesh: Mesh | None, split: int | None = None) -> Tree:
     divided among the devices of one process stays divided.
     """
     if mesh is None:
-        return jax.device_put(tree)
+        return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), tree)
 
     def place(leaf: Any) -> Any:
         divided = isinstance(leaf, jax.Array) and not leaf.is_fully_replicated
@@ -88,7 +88,7 @@ def gathered(tree: Tree) -> Tree:
             return leaf
         return multihost_utils.process_allgather(leaf, tiled=True)
 
-    return jax.tree.map(gather, tree)
+    return tree if jax.process_count() == 1 else jax.tree.map(gather, tree)
 
 
 def is_key(leaf: Any) -> bool:

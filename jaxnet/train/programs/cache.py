@@ -9,16 +9,17 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 
-from jaxnet.core.digest import Digest, digest
+from jaxnet.core.digest import digest
 from jaxnet.core.sharding import with_automatic_axes
 from jaxnet.core.trees import Tree, is_traced
 from jaxnet.train.programs.snapshot import Snapshot, snapshot
+
+T = TypeVar("T")
 
 KEPT_PROGRAMS = 8
 """How many programs of each function outlive their callers. One holds some 20 MB and several
@@ -38,11 +39,20 @@ class Compiled:
     def __init__(self, function: Callable[..., Any], *settings: object) -> None:
         self._function, self._settings = function, settings
         self._programs: dict[Any, _Program] = {}
+        self._usual: _Program | None = None
 
     def __call__(self, *arrays: Tree) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
             return self._function(*self._settings, *arrays)
-        return self._program(arrays).run(*arrays)
+        if usual := self._usual:
+            try:
+                return usual.jitted(*arrays)  # `jit` compares the arguments far faster than we can
+            except _OtherArgumentsError:
+                pass
+        latest = next(reversed(self._programs.values()), None)
+        program = self._program(arrays)
+        self._usual = program if program is latest and program.is_sealed else None
+        return program.run(*arrays)
 
     def shapes(self, *arrays: Tree) -> Any:
         """What `jax.eval_shape` would give."""
@@ -66,15 +76,9 @@ class Compiled:
             candidates = [p for p in _recent[self._function] if p.signature == signature]
         program = next((p for p in candidates if p.was_traced_from(source)), None)
         if program is None:
-            function = partial(with_automatic_axes, partial(self._function, *self._settings))
-            function.__name__ = self._function.__name__  # type: ignore[attr-defined]
-            traced = (jitted := jax.jit(function)).trace(*arrays)
-            # A caller that differentiates needs the custom rules too, which no digest covers.
-            # A tracer in the settings shows as one more argument.
-            inside = is_traced(arrays) or len(traced.jaxpr.in_avals) > len(jax.tree.leaves(arrays))
-            known = None if inside else digest(traced.jaxpr, literal=True)
-            new = _Program(signature, jitted, traced, known if known and known.complete else None)
+            new = _Program(signature, self._function, self._settings, arrays)
             program = next((p for p in candidates if p.is_twin(new)), new)
+            program.is_sealed &= program is new
         program.source = source
         if program.digest or source:
             with _lock:
@@ -83,8 +87,25 @@ class Compiled:
         return program
 
 
+def compiled(function: Callable[..., Any], *settings: object) -> Compiled:
+    """A `Compiled` for the settings as they are now."""
+    return kept(Compiled, function, *settings)
+
+
+def kept(make: Callable[..., T], *parts: object) -> T:
+    """`make(*parts)`, or the very one made before, if nothing within these objects can change."""
+    made, key = _made[make, parts[0] if make is Compiled else None], tuple(map(id, parts))
+    if (found := made.get(key)) is None:
+        # The parts stay alive, so that their identities stay their own.
+        found = made[key] = parts, make(*parts) if snapshot(parts, fixed=True) else None
+        for stale in list(made)[:-KEPT_PROGRAMS]:
+            made.pop(stale, None)
+    return make(*parts) if found[1] is None else found[1]
+
+
 def distrust_snapshots() -> None:
     """Have every function traced afresh at its next use. Equal traces still share their code."""
+    _made.clear()
     with _lock:
         for program in itertools.chain(*_recent.values()):
             program.source = None
@@ -101,15 +122,38 @@ def specs(tree: Tree, length: int | None = None) -> Tree:
     return jax.tree.map(spec, tree)
 
 
-@dataclass(eq=False)
-class _Program:
-    """A trace and its code. Without a digest, it serves only the objects that it came from."""
+class _OtherArgumentsError(Exception):
+    """A sealed program was called with arguments, or under settings, that are not its own."""
 
-    signature: Any
-    jitted: Callable[..., Any]
-    traced: Any
-    digest: Digest | None
-    source: Snapshot | None = None
+
+class _Program:
+    """A trace and its code. Without a digest, it serves only the objects that it came from.
+
+    Attributes:
+        is_sealed: Whether `jitted` runs this trace or raises, and its custom rules are its users'.
+    """
+
+    def __init__(
+        self, signature: Any, function: Callable[..., Any], settings: Any, arrays: Tree
+    ) -> None:
+        sealed = threading.Event()
+
+        def once(*arrays: Tree) -> Any:
+            if sealed.is_set() and is_traced(arrays):
+                raise _OtherArgumentsError
+            return with_automatic_axes(partial(function, *settings), *arrays)
+
+        once.__name__ = function.__name__
+        self.signature, self.jitted = signature, jax.jit(once)
+        self.traced, self.source = self.jitted.trace(*arrays), cast(Snapshot | None, None)
+        # A caller that differentiates needs the custom rules too, which no digest covers.
+        # A tracer in the settings shows as one more argument.
+        inside = is_traced(arrays) or len(self.traced.jaxpr.in_avals) > len(jax.tree.leaves(arrays))
+        known = None if inside else digest(self.traced.jaxpr, literal=True)
+        self.digest = known if known and known.complete else None
+        self.is_sealed = self.digest is not None
+        if self.is_sealed:
+            sealed.set()
 
     @cached_property
     def run(self) -> Callable[..., Any]:
@@ -126,6 +170,7 @@ class _Program:
 
 
 _recent: dict[Callable[..., Any], list[_Program]] = defaultdict(list)
+_made: dict[Any, dict[tuple[int, ...], tuple[Any, Any]]] = defaultdict(dict)
 _lock = threading.Lock()
 
 

@@ -53,8 +53,11 @@ class Snapshot:
     objects: list[Any] = field(compare=False)
 
 
-def snapshot(root: object) -> Snapshot | None:
-    """Follow closures, globals, attributes and items from `root`. None if any is unreadable."""
+def snapshot(root: object, fixed: bool = False) -> Snapshot | None:
+    """Follow closures, globals, attributes and items from `root`.
+
+    It is None if any of them is unreadable or, where they must be `fixed`, could ever change.
+    """
     found, places, waiting = Snapshot([], [], []), dict[int, int](), [root]
     while waiting:
         item = waiting.pop()
@@ -62,7 +65,11 @@ def snapshot(root: object) -> Snapshot | None:
             found.values.append(repr(item))
         elif id(item) in places:
             found.values.append(places[id(item)])
-        elif len(found.values) > MOST_OBJECTS or (opened := _opened(item)) is None:
+        elif (
+            len(found.values) > MOST_OBJECTS
+            or (fixed and _can_change(item))
+            or (opened := _opened(item)) is None
+        ):
             return None
         else:
             places[id(item)], parts = len(places), list(opened[1])
@@ -90,7 +97,7 @@ def _opened(item: Any) -> tuple[Any, Iterable[Any]] | None:
         return (id(item), ()) if _in_library(item.__name__) else None
     if isinstance(item, (type, *_FIXED, *_ACCESSORS)) or kind is object:
         return id(item), ()
-    if kind.__name__ == "PjitFunction":  # JAX itself traces it once, whatever changes later
+    if _is_jitted(item):  # JAX itself traces it once, whatever changes later
         return id(item), ()
     if isinstance(item, types.MethodType | types.BuiltinFunctionType):
         return item.__name__, (item.__self__, getattr(item, "__func__", None))
@@ -139,6 +146,19 @@ def _global_names(code: types.CodeType) -> tuple[str, ...]:
 
 def _in_library(module: str) -> bool:
     return module.partition(".")[0] in LIBRARIES
+
+
+def _can_change(item: Any) -> bool:
+    """A library's functions keep what they close over, and its classes their methods."""
+    if isinstance(item, type | types.FunctionType):
+        home = item.__module__ if isinstance(item, type) else item.__globals__.get("__name__", "")
+        return not _in_library(home)
+    fixed = jax.Array, np.generic, types.CellType, types.ModuleType, frozenset, *_FIXED
+    return _is_mutable(item) and not (isinstance(item, fixed) or _is_jitted(item))
+
+
+def _is_jitted(item: Any) -> bool:
+    return type(item).__name__ == "PjitFunction"
 
 
 def _is_mutable(item: Any) -> bool:
