@@ -18,6 +18,13 @@ def test_draws_fill_a_range_that_is_centred_on_zero(initializer, dtype):
     assert abs(w.mean()) < 4 / np.sqrt(3 * w.size)
 
 
+def test_a_key_gives_the_bits_that_jax_gives():
+    key, draw = jax.random.key(3), jn.symmetric_uniform(0.3)
+    expected = jax.random.uniform(key, (5, 7), jnp.float32, -0.3, 0.3)
+    np.testing.assert_array_equal(draw(key, (5, 7), jnp.float32), expected)
+    np.testing.assert_array_equal(jax.jit(lambda: draw(key, (5, 7), jnp.float32))(), expected)
+
+
 def test_equal_ranges_are_equal():
     assert jn.symmetric_uniform(jnp.float32(0.5)) == jn.symmetric_uniform(0.5)
     assert jn.symmetric_uniform(0.25) != jn.symmetric_uniform(0.5)

@@ -45,7 +45,9 @@ def lenet() -> Iterator[str | None]:
     work, key = replace(MAIN["LeNet"], examples=60_000), jax.random.key(0)
     net, data = work.net(), work.data()
     yield None
-    descent = jn.Descent(jn.Objective(net, jn.SoftmaxCrossEntropy()), optax.sgd(0.01), batch_size=64)
+    descent = jn.Descent(
+        jn.Objective(net, jn.SoftmaxCrossEntropy()), optax.sgd(0.01), batch_size=64
+    )
     jn.fit(descent, descent.init(net.init(key, data[0][:1]), key), data, epochs=1, progress=False)
     yield "LeNet: init and an epoch of 60,000"
 

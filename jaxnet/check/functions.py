@@ -8,11 +8,12 @@ from typing import Any
 from jax.tree_util import keystr
 
 from jaxnet.check.access import pytorch
-from jaxnet.check.access.compiled import Subject, optional
+from jaxnet.check.access.compiled import optional
 from jaxnet.check.access.pullbacks import (
     Task,
     as_called,
     forward_mode,
+    of_gradient,
     of_pair,
     of_transform,
     reverse_mode,
@@ -20,7 +21,7 @@ from jaxnet.check.access.pullbacks import (
 )
 from jaxnet.check.engine import check
 from jaxnet.check.reports.report import Report, Row, conclude, excuse, inexact_names
-from jaxnet.core.trees import Tree, combine, gradients_for, partition
+from jaxnet.core.trees import Tree, combine, partition
 
 
 def check_grad(
@@ -45,13 +46,14 @@ def check_grad(
         )
     floats, others = partition(params)
 
-    def gradient(floats: Tree, _: Tree, cotangents: list[Any]) -> list[Any]:
-        params = combine(floats, others)
-        return [g * cotangents[0] for g in gradients_for("grad_f(params)", grad_f(params), params)]
-
-    function = scalar_function(f, others)
-    subject = Subject(function, gradient, reference and scalar_function(reference, others))
-    rows = check(name_of(grad_f), subject, as_called(function, floats), None, seed, rtol=rtol)
+    subject = of_gradient(
+        "grad_f(params)",
+        scalar_function(f, others),
+        lambda floats, _: grad_f(combine(floats, others)),
+        reference and scalar_function(reference, others),
+    )
+    floats = as_called(subject.function, floats)
+    rows = check(name_of(grad_f), subject, floats, None, seed, rtol=rtol)
     (root,) = parameter_names(f, 1)
     return conclude(
         _labelled(rows, lambda path: (root + keystr(path), "params" + keystr(path)), inexact),

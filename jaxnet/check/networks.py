@@ -11,6 +11,8 @@ import numpy as np
 from jax.tree_util import DictKey, keystr
 
 from jaxnet.check.access.compiled import Subject, settings
+from jaxnet.check.access.pullbacks import of_gradient
+from jaxnet.check.access.running import traced
 from jaxnet.check.engine import check
 from jaxnet.check.reports.report import Report, Row, conclude, excuse, inexact_names
 from jaxnet.core.arrays import as_arrays
@@ -109,16 +111,18 @@ def check_objective(
     require_rows(x, y)
     if weights is not None:
         y, target, _ = as_rows(y, target, weights)
-    run_loss(loss, y, target)  # outside jit, where a bad target can raise
+    loss.check_target(y, target)
+    if not np.isfinite(_run(lambda *args: run_loss(loss, *args)[0], y, target)).all():
+        run_loss(loss, y, target)  # outside jit, where a bad output can raise
     for row in judge(snake_name(loss), _compiled(_loss_subject, loss), y, target, _length(y)):
         row = replace(row, leaf="y" + row.leaf)
         rows.append(excuse(row) if row.rule in excused else row)
     if any(map(is_inexact, jax.tree.leaves(params))):
         if objective.l2:
             subject = _compiled(_penalty_subject, objective)
-            rows += _by_path(judge("penalty", subject, params, None))
+            rows += _by_path(judge("penalty", subject, params, ()))
         if _all_sound(rows):
-            subject = _compiled(_objective_subject, objective)
+            subject = _compiled(objective_subject, objective)
             whole = judge("objective", subject, params, (batch, mode), _length(x))
             rows += _end_to_end(_by_path(whole), rows)
     return conclude(rows, raises)
@@ -129,7 +133,7 @@ def _layer_rows(
 ) -> tuple[list[Row], Tree]:
     """The rows of every layer that has floats to check, and the network's output."""
     with settings(wide=False):
-        seen = _compiled(_visitor, net)(params, x, mode)
+        seen = _run(functools.partial(visits, net), params, x, mode)
     return _Inspection(seen, excused, judge, _length(x)).rows("", net), seen[""][0].output
 
 
@@ -227,8 +231,8 @@ def _cached(build: Callable[[Any], Any], thing: Any, rules: Any) -> Any:
     return build(thing)
 
 
-def _visitor(net: Layer) -> Callable[..., Any]:
-    return jax.jit(functools.partial(visits, net))
+def _run(function: Callable[..., Tree], *args: Tree) -> Tree:
+    return traced(function, *args)[0](*args)
 
 
 def _layer_subject(layer: Layer) -> Subject:
@@ -260,25 +264,19 @@ def _loss_subject(loss: Loss) -> Subject:
 
 
 def _penalty_subject(objective: Objective) -> Subject:
-    return _scalar_subject(
-        lambda params, _: jnp.asarray(objective.penalty(params)),
-        lambda params, _: objective.penalty_grad(params),
-    )
+    return _of_method(lambda params: jnp.asarray(objective.penalty(params)), objective.penalty_grad)
 
 
-def _objective_subject(objective: Objective) -> Subject:
-    return _scalar_subject(
-        lambda params, fixed: objective(params, *fixed),
-        lambda params, fixed: objective.grad(params, *fixed),
-    )
+def objective_subject(objective: Objective) -> Subject:
+    """J and its gradient, with `fixed` the other parameters and then `(batch, mode)`."""
+    return _of_method(objective, objective.grad)
 
 
-def _scalar_subject(value: Callable[..., Any], gradient: Callable[..., Tree]) -> Subject:
-    def pullback(floats: Tree, fixed: Tree, cotangents: list[Any]) -> list[Any]:
-        gradients = gradients_for("grad", gradient(combine(floats, fixed[0]), fixed[1]), floats)
-        return [cotangents[0] * g for g in gradients]
+def _of_method(*pair: Callable[..., Any]) -> Subject:
+    def on_floats(f: Callable[..., Any]) -> Any:
+        return lambda floats, fixed: f(combine(floats, fixed[0]), *fixed[1])
 
-    return Subject(lambda floats, fixed: value(combine(floats, fixed[0]), fixed[1]), pullback)
+    return of_gradient("grad", *map(on_floats, pair))
 
 
 def _input_row(row: Row, prefix: tuple[Any, ...]) -> Row:

@@ -6,8 +6,10 @@ difference, and any other change does. Digests are comparable within one version
 """
 
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +28,7 @@ _REMARKS = {"name", "debug_info", "origin", "policy"}
 
 
 class Digest(NamedTuple):
-    """A SHA-256, and whether it covers everything. It cannot see into a Python callback."""
+    """A SHA-256, and whether it covers everything. It cannot see into a callback or a library."""
 
     sha: bytes
     complete: bool = True
@@ -51,6 +53,22 @@ def output_digests(jaxpr: Any) -> list[Digest]:
     return [joined("output", [output, effects]) for output in outputs]
 
 
+class Constants:
+    """The NumPy arrays in a jaxpr. Code that jax 0.12 compiles reads large ones where they lie."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self._arrays = [a for a in _constants(jaxpr) if np.ndim(a) and not isinstance(a, jax.Array)]
+        self._sha = self._hashed()
+
+    @property
+    def have_changed(self) -> bool:
+        """Whether any has been written to since, so that the code no longer fits its digest."""
+        return self._hashed() != self._sha
+
+    def _hashed(self) -> list[bytes]:
+        return [hashlib.sha256(np.asarray(a).tobytes()).digest() for a in self._arrays]
+
+
 def joined(label: object, parts: Iterable[Digest] = ()) -> Digest:
     """One digest for a label and several digests, in order."""
     sha, complete = hashlib.sha256(f"{label}\0".encode()), True
@@ -58,6 +76,21 @@ def joined(label: object, parts: Iterable[Digest] = ()) -> Digest:
         sha.update(part.sha)
         complete &= part.complete
     return Digest(sha.digest(), complete)
+
+
+@functools.cache
+def is_jaxs(primitive: Any) -> bool:
+    """Whether one of JAX's own modules defines this primitive."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax.")]
+    return any(value is primitive for module in modules for value in vars(module).values())
+
+
+def _constants(closed: Any) -> Iterator[Any]:
+    yield from getattr(closed, "consts", ())
+    for equation in closed.eqns:
+        yield from (atom.val for atom in equation.invars if isinstance(atom, core.Literal))
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _constants(inner)
 
 
 def _placeholders(jaxpr: Any) -> list[Digest]:
@@ -91,6 +124,8 @@ def _follow(closed: Any, inputs: list[Digest], literal: bool) -> tuple[list[Dige
             settings = {key: item for key, item in equation.params.items() if key not in ignored}
             operands = sorted(operands) if name in _SYMMETRIC else operands
             made = joined(name, [_of_setting(settings, literal), *operands])
+            if name == "ffi_call" or not is_jaxs(equation.primitive):  # its name is all that shows
+                made = made._replace(complete=False)
             if ordered:
                 made = effects = joined("then", [effects, made])
             results = [joined((i, _form(v.aval)), [made]) for i, v in enumerate(equation.outvars)]

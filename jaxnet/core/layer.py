@@ -11,9 +11,11 @@ from typing import Any, Literal, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxnet.core.arrays import as_arrays
+from jaxnet.core.quick import quick_jit
 from jaxnet.core.trees import Tree, gradients_for, is_inexact, mismatch
 from jaxnet.core.validate import Description, add_an_axis, printable
 
@@ -26,7 +28,10 @@ Output: TypeAlias = Literal["scores", "probabilities", "distribution"]
 
 def child_key(key: Array, name: str) -> Array:
     """A key that depends on a child's name, so that adding a layer leaves the others alone."""
-    return jax.random.fold_in(key, jnp.uint32(zlib.crc32(name.encode())))
+    return _fold_in(key, np.uint32(zlib.crc32(name.encode())))  # type: ignore[no-any-return]
+
+
+_fold_in = quick_jit(jax.random.fold_in)
 
 
 @jax.tree_util.register_dataclass

@@ -88,6 +88,7 @@ class BlockedAttend(StandIn):
             (dk, dv), k, v = sums, group.k[: s.shape[-1]], group.v[: s.shape[-1]]
             p = jnp.exp(s - take(logs))
             ds = p * (jnp.inner(take(dy), v) * keep - take(along))
+            ds -= p * ds.sum(-1, keepdims=True)  # what rounding left, as in the plain rule
             return (dk + take(group.q).T @ ds, dv + take(dy).T @ (p * keep)), ds @ k
 
         length, size = group.k.shape

@@ -116,7 +116,7 @@ class Attend(Layer):
             seen &= mask[:, None, None, :, None] & mask[:, None, None, None, :]
         powers, _, total = softmax_parts(jnp.where(seen, s, -jnp.inf))
         p, keep = powers / total, self.keep(self.row_keys(q, mode), length, s.dtype)
-        y = jnp.einsum("bghij,bjgf->bighf", p * keep, v)
+        y = jnp.moveaxis(jnp.einsum("bghij,bjgf->bghif", p * keep, v), 3, 1)
         return y.reshape(len(x), length, -1).astype(x.dtype), (q, k, v, p, keep)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:

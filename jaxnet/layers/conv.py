@@ -5,13 +5,12 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnet.core.layer import Mode, Params, checked, parameter_dtype
 from jaxnet.core.validate import require_count
-from jaxnet.layers.initializers import HE_UNIFORM, ZEROS, Initializer
+from jaxnet.layers.initializers import HE_UNIFORM, ZEROS, Initializer, two_keys
 from jaxnet.layers.windows import (
     ImageLayer,
     Padding,
@@ -61,7 +60,7 @@ class Conv(ImageLayer):
 
     def init(self, key: Array, x: Array) -> Params:
         x = checked(self, x)
-        w_key, b_key = jax.random.split(key)
+        w_key, b_key = two_keys(key)
         dtype = parameter_dtype(x)
         params = {"w": self.w_init(w_key, (*pair(self.kernel), x.shape[-1], self.features), dtype)}
         if self.bias:

@@ -3,7 +3,6 @@
 import math
 from dataclasses import KW_ONLY, dataclass
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -18,7 +17,7 @@ from jaxnet.core.layer import (
     parameter_dtype,
 )
 from jaxnet.core.validate import require_count
-from jaxnet.layers.initializers import HE_UNIFORM, ZEROS, Initializer
+from jaxnet.layers.initializers import HE_UNIFORM, ZEROS, Initializer, two_keys
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Dense(FloatLayer):
 
     def init(self, key: Array, x: Array) -> Params:
         x = checked(self, x)
-        w_key, b_key = jax.random.split(key)
+        w_key, b_key = two_keys(key)
         dtype = parameter_dtype(x)
         params = {"w": self.w_init(w_key, (x.shape[-1], self.width(x)), dtype)}
         if self.bias:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxnet.core.quick import quick_jit
 from jaxnet.core.trees import is_array
 from jaxnet.core.validate import require_number
 
@@ -44,6 +46,12 @@ SMALL_UNIFORM: Initializer = _SymmetricUniform(0.02 * math.sqrt(3))
 
 ZEROS: Initializer = jax.nn.initializers.zeros
 
+LARGEST_QUICK_DRAW = 2**20
+"""Up to so many numbers, optimising the code that draws them takes longer than it saves."""
+
+two_keys = quick_jit(lambda key: tuple(jax.random.split(key)))
+"""One key for the weights and one for the bias."""
+
 
 def symmetric_uniform(delta: float | Array) -> Initializer:
     """The initialiser that draws each entry uniformly from [−δ, δ]."""
@@ -58,5 +66,16 @@ def _uniform(delta: float, key: Array, shape: Sequence[int], dtype: Any) -> Arra
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     wide = jnp.promote_types(dtype, jnp.float32)
     # A draw with four axes takes seconds to compile, and gives the same numbers as a flat one.
-    flat = jax.random.uniform(key, (math.prod(shape),), wide, -delta, delta)
-    return flat.reshape(shape).astype(dtype)
+    size = math.prod(shape)
+    unit = (_quick_draw if size <= LARGEST_QUICK_DRAW else jax.random.uniform)(key, (size,), wide)
+    return _stretched(unit, -delta, delta, tuple(shape), dtype)
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _stretched(unit: Array, low: Any, high: Any, shape: tuple[int, ...], dtype: Any) -> Array:
+    """The last step of `jax.random.uniform`, which is the only one that rounds."""
+    low, high = jnp.asarray(low, unit.dtype), jnp.asarray(high, unit.dtype)
+    return jnp.maximum(low, unit * (high - low) + low).reshape(shape).astype(dtype)
+
+
+_quick_draw = quick_jit(jax.random.uniform, 1, 2)

@@ -19,7 +19,7 @@ from jaxnet.core.layer import (
 )
 from jaxnet.core.trees import Tree, cast_like, is_inexact, mismatch, widen, widen_floats
 from jaxnet.core.validate import require_count
-from jaxnet.layers.initializers import symmetric_uniform
+from jaxnet.layers.initializers import symmetric_uniform, two_keys
 from jaxnet.layers.sequences import SequenceLayer, mask_for, masked
 
 
@@ -113,7 +113,7 @@ class _GatedCell(Layer):
     features: int
 
     def _init(self, key: Array, x: Array, gates: int) -> Params:
-        (w_key, u_key), dtype = jax.random.split(key), parameter_dtype(x)
+        (w_key, u_key), dtype = two_keys(key), parameter_dtype(x)
         draw, width = symmetric_uniform(self.features**-0.5), gates * self.features
         return {
             "w": draw(w_key, (x.shape[-1], width), dtype),

@@ -23,3 +23,9 @@ def report(f, *args, **options):
 
 def row(f, *args, **options):
     return report(f, *args, **options).rows[-1]
+
+
+def aligned_twos(count):
+    """Arrays that are large and aligned enough for compiled code to read them in place."""
+    memory = np.full(count * 5008 + 16, 2, np.float32)
+    return memory[-memory.ctypes.data % 64 // 4 :][: count * 5008].reshape(count, -1)[:, :5000]

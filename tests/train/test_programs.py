@@ -20,6 +20,7 @@ import jaxnet as jn
 from jaxnet.train.programs import cache
 from jaxnet.train.programs.cache import Compiled
 from jaxnet.train.programs.snapshot import snapshot
+from tests.check.rules import aligned_twos
 from tests.train.problems import KEY, LINE, LINE_PARAMS, SGD, X, Y, compilations, line_step, mlp
 
 SCALE = 1.0
@@ -181,6 +182,13 @@ def test_a_repeated_call_still_sees_other_arguments_and_settings():
     assert [again(np.float64([3])).dtype for _ in range(3)] == [np.float32] * 3
     with jax.enable_x64(True):
         assert again(np.float64([3])).dtype == np.float64
+
+
+def test_an_array_that_is_written_to_does_not_spoil_the_program_of_its_equal():
+    first, second, x = *aligned_twos(2), np.ones(5000, np.float32)
+    assert Compiled(apply, partial(jax.numpy.multiply, first))(x)[0] == 2
+    first[:] = 3
+    assert Compiled(apply, partial(jax.numpy.multiply, second))(x)[0] == 2
 
 
 def test_only_what_cannot_change_is_kept():

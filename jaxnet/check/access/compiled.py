@@ -4,15 +4,15 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 
 from jaxnet.check.access.layout import Layout
+from jaxnet.check.access.running import runner, traced
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.programs.promotion import at_least, promote
 from jaxnet.core.trees import Tree, cast_like, float_info, is_inexact, partition
@@ -24,9 +24,6 @@ Pullback: TypeAlias = Callable[[Tree, Tree, list[Any]], list[Any]]
 """`(args, fixed, cotangents) -> gradients`, with an array for each float leaf of either side."""
 
 SINGLE, DOUBLE = (float(np.finfo(dtype).eps) for dtype in (np.float32, np.float64))
-
-AS_WRITTEN = {"xla_allow_excess_precision": False}
-"""XLA may skip a rounding in one program and keep it in the next. A check keeps them all."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,8 +91,11 @@ def widened(tree: Tree, floor: Any = np.float64) -> Tree:
     """The tree with no float narrower than `floor`."""
 
     def widen(leaf: Any) -> Any:
-        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
-        return array.astype(at_least(array.dtype, floor))
+        array = np.asarray(leaf)  # on the device, each shape would be compiled
+        array = array.astype(at_least(array.dtype, floor))
+        if not isinstance(leaf, jax.Array):
+            return array
+        return jax.device_put(array, leaf.sharding if leaf.committed else None)
 
     with settings(wide=floor == np.float64):
         return jax.tree.map(lambda leaf: widen(leaf) if is_inexact(leaf) else leaf, tree)
@@ -105,13 +105,11 @@ def trace(function: Callable[..., Any], *example: Any) -> tuple[Any, jaxprs.Jaxp
     """`function` jitted and its jaxpr, or as it is and None if `jit` would not be faithful.
 
     NumPy code cannot be traced, and a trace would freeze a function that draws its own random
-    numbers. Each wrapper is new, so that no cache can answer for code that has since changed.
+    numbers.
     """
     with optional("a trace"):  # a real fault will raise again when the function is called
         if not is_narrowed(example):
-            jitted = jax.jit(lambda *args: function(*args), compiler_options=AS_WRITTEN)
-            jaxpr = jitted.trace(*example).jaxpr
-            again = jax.make_jaxpr(lambda *args: function(*args))(*example)
+            (jitted, jaxpr), (_, again) = traced(function, *example), traced(function, *example)
             if jaxprs.same_constants(jaxpr, again):
                 return jitted, jaxpr
     return function, None
@@ -135,11 +133,8 @@ class Program:
             return self
         with settings(wide=True):
             jaxpr = promote(self.jaxpr)
-
-        def run(*args: Any) -> Any:
-            return jaxpr_as_fun(jaxpr)(*jax.tree.leaves(widened(args)))
-
-        return Program(jax.jit(run), jaxpr, wide=True)
+        run = cache(partial(runner, jaxpr))
+        return Program(lambda *args: run()(_as_types(args, jaxpr.in_avals)), jaxpr, wide=True)
 
 
 class Compiled:
@@ -197,8 +192,11 @@ class Compiled:
             y, back = jax.vjp(lambda a: rewrite(jaxpr)(*a, *jax.tree.leaves(fixed)), leaves)
             return list(back(cast_like(cotangents, y))[0])
 
-        jitted = jax.jit(pullback, compiler_options=AS_WRITTEN)
-        return self._tried(lambda: Program(jitted, None, self.function.wide))
+        def program() -> Program:
+            with settings(wide := self.function.wide):
+                return Program(traced(pullback, *self._example, self._ones())[0], None, wide)
+
+        return self._tried(program)
 
     def widened(self, traced_in: Any, runs_in: Any) -> "Widened":
         """The subject traced anew in one dtype, or not if that is None, and run in another."""
@@ -270,6 +268,11 @@ class Widened(Compiled):
     @cached_property
     def rule(self) -> Program | None:
         return self._tried(lambda: self.source.rule and self.source.rule.promoted())
+
+
+def _as_types(args: Tree, types: list[Any]) -> list[Any]:
+    pairs = zip(jax.tree.leaves(args), types, strict=True)
+    return [a if getattr(a, "dtype", None) == kind.dtype else widened(a) for a, kind in pairs]
 
 
 def rounded_to(jaxpr: jaxprs.Jaxpr) -> Iterator[Any]:

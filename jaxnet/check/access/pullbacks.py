@@ -156,6 +156,17 @@ def of_pair(
     return subject, as_called(function, floats), None
 
 
+def of_gradient(
+    name: str, value: Function, gradient: Function, reference: Function | None = None
+) -> Subject:
+    """A real number and its gradient, which messages call `name`."""
+
+    def pullback(floats: Tree, fixed: Tree, cotangents: list[Any]) -> list[Any]:
+        return [g * cotangents[0] for g in gradients_for(name, gradient(floats, fixed), floats)]
+
+    return Subject(value, pullback, reference)
+
+
 def scalar_function(f: Callable[[Tree], Any], others: Tree) -> Function:
     """`f` on the float leaves of its argument, held to returning one real number."""
 

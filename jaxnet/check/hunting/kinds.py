@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxnet.check.access import pytorch
-from jaxnet.check.access.compiled import Subject
 from jaxnet.check.access.pullbacks import Task, of_pair, of_transform, reverse_mode
 from jaxnet.check.functions import check_rule, check_vjp, name_of, parameter_names
 from jaxnet.check.hunting.target import Settings, Target
-from jaxnet.check.networks import check_layer, check_objective, training_mode
+from jaxnet.check.networks import check_layer, check_objective, objective_subject, training_mode
 from jaxnet.check.reports.report import Report
 from jaxnet.core.autodiff import custom_vjp
 from jaxnet.core.layer import Layer
-from jaxnet.core.trees import Tree, combine, gradients_for, partition
+from jaxnet.core.trees import Tree, partition
 from jaxnet.objective import Objective
 
 Arguments = tuple[Tree, ...]
@@ -84,18 +83,13 @@ def of_layer(layer: Layer, args: Arguments, settings: Settings) -> Target:
 def of_objective(objective: Objective, args: Arguments, settings: Settings) -> Target:
     """An objective's gradient for its parameters. The batch varies, but has no gradient."""
 
-    def arguments(floats: Tree, fixed: Tree) -> Arguments:
-        params = combine(floats, fixed[0])
-        return params, fixed[1], training_mode(objective.net, params, settings.seed)
-
-    def pullback(floats: Tree, fixed: Tree, cotangents: list[Any]) -> list[Any]:
-        given = arguments(floats, fixed)
-        return [cotangents[0] * g for g in gradients_for("grad", objective.grad(*given), given[0])]
-
     def tasks(args: Arguments) -> list[Task]:
         params, batch = jax.tree.map(jnp.asarray, args)
-        floats, others = partition(params)
-        return [(Subject(lambda *a: objective(*arguments(*a)), pullback), floats, (others, batch))]
+        (floats, others), mode = (
+            partition(params),
+            training_mode(objective.net, params, settings.seed),
+        )
+        return [(objective_subject(objective), floats, (others, (batch, mode)))]
 
     report = _reporter(partial(check_objective, objective), settings)
     return Target(

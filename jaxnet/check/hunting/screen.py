@@ -7,9 +7,10 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxnet.check.access.compiled import AS_WRITTEN, Compiled, optional, settings, widened
+from jaxnet.check.access.compiled import Compiled, optional, settings, widened
 from jaxnet.check.access.layout import Layout, Vector, length
 from jaxnet.check.access.point import Point, point_in, widest_point
+from jaxnet.check.access.running import runner
 from jaxnet.check.slopes.probes import probes
 from jaxnet.check.verdicts import cotangents
 from jaxnet.check.verdicts.gradients import slack
@@ -18,8 +19,8 @@ from jaxnet.core.trees import Tree, float_info
 ROUNDINGS = 16
 """How many roundings of the output a difference may be off by."""
 
-_QUICK = AS_WRITTEN | {"xla_backend_optimization_level": 0}
-"""The program runs a few times on small arrays, so its compilation is what takes the time."""
+LIGHT = 2**18
+"""The program runs only a few times, so optimising it pays only on much larger arrays."""
 
 
 class Screen:
@@ -77,19 +78,25 @@ def _fused(compiled: Compiled) -> _Run | None:
         inputs, outputs = compiled.inputs, Layout(function.out_avals)
         precise = Layout(wide.function.jaxpr.out_avals)
 
-        def all_three(x: Any, wide_x: Any, fixed: Any, dy: Any) -> Any:
-            return (
-                programs[0](*x, *fixed),
-                programs[1](*x, *fixed, *dy),
-                programs[2](*wide_x, *widened(fixed)),
-            )
+        def all_three(x: Any, fixed: Any, dy: Any, *in_float64: Any) -> Any:
+            return programs[0](*x, *fixed), programs[1](*x, *fixed, *dy), programs[2](*in_float64)
 
-        jitted = jax.jit(all_three, compiler_options=_QUICK)
+        count, kinds = len(inputs.leaves), function.in_avals
+        with settings(wide=True):
+            example = (
+                kinds[:count],
+                kinds[count:],
+                function.out_avals,
+                *wide.function.jaxpr.in_avals,
+            )
+            jitted = runner(jax.make_jaxpr(all_three)(*example), LIGHT)
 
         def run(x: Vector, wide_x: Vector, fixed: Tree, cotangent: Vector) -> Any:
             with settings(wide=True):
-                arrays = inputs.unpack(x), wide.inputs.unpack(wide_x), jax.tree.leaves(fixed)
-                y, hand, wide_y = jitted(*arrays, outputs.unpack(cotangent, dual=True))
+                narrow = inputs.unpack(x), fixed, outputs.unpack(cotangent, dual=True)
+                results = jitted(*narrow, wide.inputs.unpack(wide_x), widened(fixed))
+            ends = len(outputs.leaves)
+            y, hand, wide_y = results[:ends], results[ends:-ends], results[-ends:]
             return outputs.pack(y), inputs.pack(hand, dual=True), precise.pack(wide_y)
 
         return run, wide.eps, outputs

@@ -1,15 +1,16 @@
 """Reading and rewriting a jaxpr, through `jax.extend` alone."""
 
 import logging
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+
+from jaxnet.core.digest import is_jaxs
 
 Jaxpr: TypeAlias = Any
 """A jaxpr, with or without its constants. JAX 0.10 has a class for each, and 0.12 has one."""
@@ -38,7 +39,7 @@ def log_cause(what: str) -> None:
 
 def body(equation: Equation) -> Jaxpr | None:
     """The program that a call or a rule runs on all its operands, if it is one and has one."""
-    if equation.primitive.name == "call_hi_primitive" or not _is_jaxs(equation.primitive):
+    if equation.primitive.name == "call_hi_primitive" or not is_jaxs(equation.primitive):
         return _traced(equation)
     key = (_RULES | _CALLS).get(equation.primitive.name)
     return key and equation.params.get(key, equation.params.get("call_jaxpr"))
@@ -63,7 +64,7 @@ def is_rule(equation: Equation) -> bool:
     name = equation.primitive.name
     if name == "call_hi_primitive":
         return type(equation.params["_prim"]).__name__ not in _HIJAX_CALLS
-    return name in _RULES or name == "custom_linear_solve" or not _is_jaxs(equation.primitive)
+    return name in _RULES or name == "custom_linear_solve" or not is_jaxs(equation.primitive)
 
 
 def rules_in(eqns: Sequence[Equation], nested: bool = True) -> list[Equation]:
@@ -166,13 +167,6 @@ def _traced(equation: Equation) -> Jaxpr | None:
         log_cause("a trace of a primitive")
         return None
     return None if hijax is None and binds_again(jaxpr) else jaxpr
-
-
-@cache
-def _is_jaxs(primitive: Any) -> bool:
-    """Whether one of JAX's own modules defines this primitive."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax.")]
-    return any(value is primitive for module in modules for value in vars(module).values())
 
 
 def _is_key(value: Any) -> bool:

@@ -63,12 +63,14 @@ def promote(jaxpr: Jaxpr) -> Jaxpr:
     there to raise an error, it gives NaN. Anywhere else it is a `TypeError`. A loop that never
     ends gives NaN too.
     """
-    done: dict[int, tuple[Any, Any]] = {}  # holds each original, so that its id stays its own
+    done: dict[Any, tuple[Any, Any]] = {}  # holds each original, so that its id stays its own
 
     def promoted(item: Any, optional: bool) -> Any:
-        if id(item) not in done:
-            done[id(item)] = item, rebuilt(item, lambda part: promoted(part, optional), optional)
-        return done[id(item)][1]
+        # A variable is the same everywhere, but a program may be called in a branch and outside.
+        key = id(item), optional and not isinstance(item, core.Var)
+        if key not in done:
+            done[key] = item, rebuilt(item, lambda part: promoted(part, optional), optional)
+        return done[key][1]
 
     def rebuilt(item: Any, part: Callable[[Any], Any], optional: bool) -> Any:
         if isinstance(item, core.JaxprEqn):

@@ -52,13 +52,17 @@ def small_entry(gradients: Gradients, eps: float) -> Vector:
 
     It has one if it feeds a single output that resolves it. Terms from several may cancel.
     """
-    largest_entry = gradients.by_leaf(np.max, gradients.scale)
+    resolved = np.minimum(_largest_entry(gradients), STEEP_ROUNDINGS * gradients.resolvable)
+    terms = gradients.allowed(cancelled_terms, eps)
+    return np.where(terms > 0, terms, ROUNDINGS * max(eps, FINEST) * resolved)
+
+
+def cancelled_terms(gradients: Gradients, eps: float) -> Vector:
+    """The part of `small_entry` for sums, which takes few runs to find."""
     is_noise = (gradients.hand != 0) | (gradients.claimed != 0)
-    cancels = is_noise & gradients.may_cancel
-    resolved = np.minimum(largest_entry, STEEP_ROUNDINGS * gradients.resolvable)
     # Terms cancel no more exactly than the constants in them are written.
     coarsest = max(eps, min(gradients.constants_eps, SINGLE), slack(DOUBLE) / ROUNDINGS)
-    return ROUNDINGS * np.where(cancels, coarsest * largest_entry, max(eps, FINEST) * resolved)
+    return ROUNDINGS * coarsest * _largest_entry(gradients) * (is_noise & gradients.may_cancel)
 
 
 def kink_nearby(gradients: Gradients, eps: float) -> Vector:
@@ -80,3 +84,7 @@ def kink_nearby(gradients: Gradients, eps: float) -> Vector:
     loss = gradients.autodiff_loss
     far = 0 if loss is None else np.minimum(jump(STEEP_ROUNDINGS * eps), loss)
     return np.asarray(np.maximum(jump(eps), far))
+
+
+def _largest_entry(gradients: Gradients) -> Vector:
+    return gradients.by_leaf(np.max, gradients.scale)

@@ -152,12 +152,16 @@ class AsRun:
         terms = (w * point.gradient(program, None, part) for w, part in self.variant.terms)
         return np.asarray(sum(terms))
 
+    @cached_property
+    def _plain(self) -> Vector:
+        return self._run(self.formula.gradients.as_run.compiled.autodiff)
+
     def _with_variant(self, loss: Vector) -> Vector:
         """What plain autodiff loses under the variant. Scaling up cures an underflow."""
         if not self.variant:
             return loss
         compiled = self.formula.gradients.as_run.compiled
-        here = np.nan_to_num(np.abs(self._run(compiled.autodiff) - self.trusted), posinf=0)
+        here = np.nan_to_num(np.abs(self._plain - self.trusted), posinf=0)
         cured = compiled.inputs.spacing(np.zeros_like(loss)) if self._weight < 1 else 0
         return np.asarray(np.maximum(here, loss - cured))
 
@@ -166,8 +170,8 @@ class AsRun:
         """How far each entry is off, unless its true value or autodiff's is out of range."""
         counts = np.isfinite(self.formula.gradients.hand) & np.isfinite(self.trusted)
         if self.variant and (counts & ~np.isfinite(self.hand)).any():
-            plain = self.formula.gradients.as_run.compiled.autodiff
-            counts &= np.isfinite(self._run(plain)) if plain else True
+            has_plain = self.formula.gradients.as_run.compiled.autodiff
+            counts &= np.isfinite(self._plain) if has_plain else True
         gaps = np.nan_to_num(np.abs(self.hand - self.trusted), nan=np.inf, posinf=np.inf)
         return np.where(counts, np.maximum(gaps - self._underflow, 0), 0)
 

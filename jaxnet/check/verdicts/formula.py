@@ -98,24 +98,26 @@ class Formula:
         strict = share * scale + compiled.inputs.spacing(np.zeros_like(scale))  # or underflow
         if (self.gaps <= strict).all():
             return strict, 0, {}
+        # Zeros that the rule alone vouches for hold no rounding to excuse.
+        is_bare = np.isnan(self.autodiff) & (self.claimed == 0)
+        zero = gradients.allowed(allowances.zero_gradient, compiled.eps)
+        zero = np.where(is_bare, 0, zero * eps / compiled.eps)
+        terms = gradients.allowed(allowances.cancelled_terms, compiled.eps)
+        if (self.gaps <= strict + zero + terms).all():  # the others take ten times as many runs
+            names = map(name_of, (allowances.zero_gradient, allowances.small_entry))
+            return strict, 0, dict(zip(names, (zero, terms), strict=True))
         amplified = np.maximum(gradients.sensitivity, CONSTANTS * self._autodiff_loss / as_run.eps)
         if compiled is not as_run:
             usual = gradients.by_leaf(rms, scale)
             amplified = np.minimum(
                 amplified / 4, usual / 2 + MOST_AMPLIFIED / eps * scale / CONSTANTS
             )
-        names = allowances.saturation, allowances.zero_gradient, allowances.small_entry
-        saturation, zero, small = (gradients.allowed(name, compiled.eps) for name in names)
+        kinds = allowances.saturation, allowances.zero_gradient, allowances.small_entry
+        saturation, _, small = (gradients.allowed(name, compiled.eps) for name in kinds)
         # A rule may round a slope to 0 on purpose, once float32 could no longer show it.
         clamped = max(min(as_run.eps, SINGLE) / compiled.eps, 1)
-        # Zeros that the rule alone vouches for hold no rounding to excuse.
-        is_bare = np.isnan(self.autodiff) & (self.claimed == 0)
-        rooms = (
-            np.where(self.claimed == 0, clamped * saturation, saturation),
-            np.where(is_bare, 0, zero * eps / compiled.eps),
-            small,
-        )
-        excused = dict(zip(map(name_of, names), rooms, strict=True)) | {"rtol": gradients.accepted}
+        rooms = np.where(self.claimed == 0, clamped * saturation, saturation), zero, small
+        excused = dict(zip(map(name_of, kinds), rooms, strict=True)) | {"rtol": gradients.accepted}
         return strict, 2 * CONSTANTS * eps * amplified, excused
 
     @property

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from jaxnet.core.digest import digest
+from jaxnet.core.digest import Constants, digest
 from jaxnet.core.sharding import with_automatic_axes
 from jaxnet.core.trees import Tree, is_traced
 from jaxnet.train.programs.snapshot import Snapshot, snapshot
@@ -74,6 +74,7 @@ class Compiled:
         source = snapshot(self._settings)
         with _lock:
             candidates = [p for p in _recent[self._function] if p.signature == signature]
+        candidates = [p for p in candidates if not (p.constants and p.constants.have_changed)]
         program = next((p for p in candidates if p.was_traced_from(source)), None)
         if program is None:
             new = _Program(signature, self._function, self._settings, arrays)
@@ -151,6 +152,7 @@ class _Program:
         inside = is_traced(arrays) or len(self.traced.jaxpr.in_avals) > len(jax.tree.leaves(arrays))
         known = None if inside else digest(self.traced.jaxpr, literal=True)
         self.digest = known if known and known.complete else None
+        self.constants = self.digest and Constants(self.traced.jaxpr)
         self.is_sealed = self.digest is not None
         if self.is_sealed:
             sealed.set()

@@ -1,0 +1,47 @@
+"""A check reuses compiled code only for a trace that computes the very same."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from tests.check.rules import aligned_twos, normal, report, with_rule
+from tests.train.problems import compilations
+
+
+def verdict(backward, size=3):
+    return report(with_rule(lambda x: 2 * x, lambda g, x: (backward(g),)), normal(size)).verdict
+
+
+def test_a_repeat_compiles_nothing_and_a_changed_rule_is_seen():
+    assert verdict(lambda g: 2 * g) == "ok"
+    with compilations() as compiled:
+        assert verdict(lambda g: 2 * g) == "ok"
+    assert not compiled
+    assert verdict(lambda g: 2.001 * g) == verdict(lambda g: 2 + g) == "wrong"
+
+
+def test_an_array_that_is_written_to_does_not_spoil_the_program_of_its_equal():
+    first, second = aligned_twos(2)
+    assert verdict(lambda g: first * g, len(first)) == "ok"
+    first[:] = 3
+    assert verdict(lambda g: second * g, len(first)) == "ok"
+    assert verdict(lambda g: first * g, len(first)) == "wrong"
+
+
+def test_a_primitive_that_is_defined_again_is_compiled_again():
+    def scaling(factor):
+        primitive = Primitive("scale")
+        primitive.def_abstract_eval(lambda x: x)
+        mlir.register_lowering(primitive, mlir.lower_fun(lambda x: factor * x, False))
+        return primitive.bind
+
+    assert [verdict(scaling(factor)) for factor in (2, 3)] == ["ok", "wrong"]
+
+
+def test_a_callback_is_never_taken_for_another():
+    def scaling(factor):
+        return lambda g: jax.pure_callback(lambda g: factor * np.asarray(g), jnp.zeros(3), g)
+
+    assert [verdict(scaling(factor)) for factor in (2, 3)] == ["ok", "wrong"]
