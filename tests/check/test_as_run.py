@@ -147,3 +147,15 @@ def test_an_ok_row_agrees_with_its_own_numbers_and_with_the_truth(dtype, fault, 
         assert error <= 1.01 * found.error <= 1.02 * found.resolution / found.scale < 0.05
     else:
         assert found.error > 4 * jnp.finfo(dtype).eps < 2.0**fault * 2
+
+
+def test_a_slope_that_float32_cannot_hold_is_no_fault():
+    """At 2e19 the slope of 1 / x is −2.5e-39, and the rule's square underflows before any scaling."""
+    reciprocal = with_rule(lambda x: 1 / x, lambda g, x: (-jnp.square(1 / x) * g,))
+    assert report(reciprocal, jnp.float32([2e19])).verdict == "ok"
+    clamped = with_rule(lambda x: jnp.exp(-x), lambda g, x: (-jnp.exp(-jnp.minimum(x, 130)) * g,))
+    assert report(clamped, jnp.float32([200])).verdict == "ok"
+    assert (
+        report(with_rule(lambda x: 1 / x, lambda g, x: (0 * g,)), jnp.float32([1e15])).verdict
+        == "wrong"
+    )

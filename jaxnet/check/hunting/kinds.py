@@ -122,4 +122,5 @@ def _options(settings: Settings) -> dict[str, Any]:
 
 def _spelled(f: Any, otherwise: str = "f") -> str:
     name = name_of(f) + ".apply" * isinstance(getattr(f, "__self__", None), type)
-    return name if name.replace(".", "").isidentifier() else otherwise
+    is_named = hasattr(f, "__name__") and name.replace(".", "").isidentifier()
+    return name if is_named else otherwise

@@ -181,10 +181,13 @@ class AsRun:
 
     @cached_property
     def _underflow(self) -> Vector:
-        """What is below the smallest normal number may be flushed to 0, though not in float16."""
+        """What is below the smallest normal number may be flushed to 0, though not in float16.
+
+        Only there does a larger cotangent rescue a slope, since a rule may work in float32.
+        """
         inputs = self.formula.gradients.as_run.compiled.inputs
-        floor = inputs.spacing(np.zeros(inputs.size))
+        floor = max(self._weight, 1) * inputs.spacing(np.zeros(inputs.size))
         for leaf in inputs.leaves if self._weight <= 1 else ():
             if leaf.dtype == np.float16:
-                floor[leaf.span] = np.finfo(np.float16).smallest_subnormal
-        return PEAK * self._weight * floor
+                floor[leaf.span] = self._weight * float(np.finfo(np.float16).smallest_subnormal)
+        return PEAK * floor

@@ -95,7 +95,9 @@ class Formula:
             share = max(CONSTANTS * eps, slack(compiled.eps))
         else:  # the rule's own rounding is in the way; autodiff will judge that more finely
             share = eps**0.5 if self.wide.compiled.autodiff else slack(eps)
-        strict = share * scale + compiled.inputs.spacing(np.zeros_like(scale))  # or underflow
+        # Below this, a slope underflows for the user. Loss scaling lifts float16's far higher floor.
+        floor = np.minimum(as_run.inputs.spacing(np.zeros_like(scale)), np.finfo(np.float32).tiny)
+        strict = share * scale + floor
         if (self.gaps <= strict).all():
             return strict, 0, {}
         # Zeros that the rule alone vouches for hold no rounding to excuse.
