@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from experiments import style
-from experiments.speed import costs, interfaces, sequences, streaming
+from experiments.speed import costs, interfaces, sequences, streaming, waiting
 from experiments.speed.checking import checkers
 from experiments.speed.race import Contender, race, spread
 from experiments.speed.with_jax import Flax, Scan
@@ -23,7 +23,7 @@ from experiments.speed.with_torch import PyTorch
 from experiments.speed.workloads import MAIN, OTHERS, Workload, drawn
 
 PEERS = ("scan", "step loop", "PyTorch", "torch.compile", "scikit-learn")
-PARTS = ("interfaces", "training", "sequences", "memory", "streams", "checking", "costs")
+PARTS = ("interfaces", "training", "sequences", "memory", "streams", "checking", "costs", "waiting")
 
 Speeds = dict[str, np.ndarray]
 
@@ -155,6 +155,8 @@ def main() -> None:
     if "costs" in parts and workloads:
         main_ones = {name: work for name, work in workloads.items() if name in MAIN}
         other_costs(main_ones, min(options.rounds, 3))
+    if "waiting" in parts:
+        waiting.main(min(options.rounds, 3))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxnet.core.trees import is_array, is_traced
 from jaxnet.core.validate import first_false
@@ -57,7 +57,7 @@ def class_targets(target: Any, shape: tuple[int, ...]) -> Any:
         )
 
     def is_label(t: Any) -> Any:
-        if t.dtype.kind in "iu":
+        if t.dtype.kind in "iu":  # `count` may not fit in a uint8
             return (t >= 0) & (t <= min(count - 1, np.iinfo(t.dtype).max))
         t = t.astype(jnp.promote_types(t.dtype, "float32"))
         return (t >= 0) & (t < count) & (t.round() == t)
@@ -83,8 +83,9 @@ class Classes(NamedTuple):
 
     def add(self, values: Array, picked: Array) -> Array:
         """`values` plus `picked` at those entries."""
-        places = lax.broadcasted_iota(self.labels.dtype, values.shape, values.ndim - 1)
-        return values + jnp.where(places == self.labels, picked, 0)
+        *rows, _ = jnp.indices(self.labels.shape, sparse=True)
+        entries = values.at[(*rows, self.labels)]
+        return entries.add(picked, mode="promise_in_bounds", unique_indices=True)
 
 
 class Mixtures(NamedTuple):

@@ -4,7 +4,7 @@ Each pass offers simpler points and keeps those that still fail. A new shape cos
 so shapes are tried by the screen alone, and the full check confirms only the last.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -22,8 +22,13 @@ from jaxnet.check.hunting.target import Target
 from jaxnet.check.hunting.values import Arrays, Candidate
 from jaxnet.core.trees import is_inexact
 
+Test = Callable[[Arrays], bool]
+
 MOST_TRIES = 40
 """How many simpler points one pass may try."""
+
+WORK, FEWEST_CHECKS = 2**18, 6
+"""How many entries the full checks of simpler points may cover in one pass, and the fewest checks."""
 
 LISTED = 4
 """Up to this many special entries are listed one by one."""
@@ -34,14 +39,14 @@ BLOCKS = 2 ** np.arange(1, 10)
 
 def shrink(target: Target, found: Candidate, free: Sequence[Dimension]) -> tuple[Arrays, str]:
     """The simplest failing point, and a description of what makes it fail."""
-    found = found._replace(arrays=fewer_special_entries(target, found))
+    found = found._replace(arrays=fewer_special_entries(_rationed(target, found), found))
     if _ranks(found.arrays) == _ranks(target.example):
         smaller = found
         for dimension in sorted(free, key=lambda d: -size_of(shapes_of(found.arrays), d)):
             smaller = shorter(target, smaller, dimension)
         found = smaller if smaller is found or target.is_wrong(smaller.arrays) else found
     special = [a != b for a, b in zip(found.arrays, found.ordinary, strict=True)]
-    arrays = plainer_numbers(target, found.arrays, special)
+    arrays = plainer_numbers(_rationed(target, found), found.arrays, special)
     facts = [
         *_special_values(target, arrays, special, found.kind),
         *_special_sizes(target, found, free),
@@ -52,7 +57,7 @@ def shrink(target: Target, found: Candidate, free: Sequence[Dimension]) -> tuple
     return arrays, f"{words} ({found.kind})" if is_tie else words
 
 
-def fewer_special_entries(target: Target, found: Candidate) -> Arrays:
+def fewer_special_entries(fails: Test, found: Candidate) -> Arrays:
     """Give entries their ordinary values back, in ever smaller runs."""
     arrays, tries = found.arrays, 0
     for i, ordinary in enumerate(found.ordinary):
@@ -61,7 +66,7 @@ def fewer_special_entries(target: Target, found: Candidate) -> Arrays:
             run, tries = runs.pop(0), tries + 1
             mended = arrays[i].copy()
             mended.flat[run] = ordinary.flat[run]
-            if len(run) and _fails(target, simpler := _with(arrays, i, mended)):
+            if len(run) and fails(simpler := _with(arrays, i, mended)):
                 arrays = simpler
             elif len(run) > 1:
                 runs += np.array_split(run, 2)
@@ -89,7 +94,7 @@ def shorter(target: Target, found: Candidate, dimension: Dimension) -> Candidate
     return best
 
 
-def plainer_numbers(target: Target, arrays: Arrays, special: Arrays) -> Arrays:
+def plainer_numbers(fails: Test, arrays: Arrays, special: Arrays) -> Arrays:
     """Make the entries that do not matter 1 or easy to write, and round those that do."""
     for i, array in [pair for pair in enumerate(arrays) if is_inexact(pair[1])][:MOST_TRIES]:
         ordinary = np.ones_like(array), *([wave(array)] if array.size > LISTED**2 else [])
@@ -100,7 +105,7 @@ def plainer_numbers(target: Target, arrays: Arrays, special: Arrays) -> Arrays:
             for values in [*plain, *options]
             if not np.array_equal(values, array)
         )
-        arrays = next((new for new in simpler if _fails(target, new)), arrays)
+        arrays = next((new for new in simpler if fails(new)), arrays)
     return arrays
 
 
@@ -161,8 +166,16 @@ def _cut(arrays: Arrays, dimension: Dimension, window: slice) -> Arrays:
     return with_valid_indices([np.asarray(a[index(i)]) for i, a in enumerate(arrays)], arrays)
 
 
-def _fails(target: Target, arrays: Arrays) -> bool:
-    return target.screen(arrays) == "suspect" and target.is_wrong(arrays)
+def _rationed(target: Target, found: Candidate) -> Test:
+    """Whether a point fails. Once the full checks are used up, none is known to."""
+    entries = sum(array.size for array in found.arrays)
+    checks = iter(range(max(WORK // entries, FEWEST_CHECKS), 0, -1))
+
+    def fails(arrays: Arrays) -> bool:
+        is_suspect = target.screen(arrays) == "suspect"
+        return is_suspect and bool(next(checks, 0)) and target.is_wrong(arrays)
+
+    return fails
 
 
 def _with(arrays: Arrays, place: int, array: np.ndarray) -> Arrays:
