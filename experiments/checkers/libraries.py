@@ -172,7 +172,8 @@ def _tpu_kernels() -> Iterator[Target]:
     yield Target("pallas.splash_attention", splash, heads, like(heads))
     yield Target("pallas.gmm", grouped, matrices, like(matrices))
     batch = tuple(a[None] for a in heads)
-    with tpu.force_tpu_interpret_mode(True):  # it has no `interpret` of its own
+    plainly: Any = True  # The TPU's own interpreter runs in callbacks, and is far slower.
+    with tpu.force_tpu_interpret_mode(plainly):
         yield Target("pallas.flash_attention", flash, batch, like(batch))
 
 

@@ -23,7 +23,7 @@ Case = Callable[[], Iterator[str | None]]
 """It yields a name after each part that is to be timed, and None after any other."""
 
 
-def _normal(*shape: int) -> np.ndarray:
+def _normal(*shape: int) -> Any:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
@@ -97,7 +97,7 @@ def faulty_kernel() -> Iterator[str | None]:
     def launch(kernel: Any, *arrays: Any) -> Any:
         rows = pallas.BlockSpec((8, 256), lambda i: (i, 0))
         shape = jax.ShapeDtypeStruct(arrays[0].shape, arrays[0].dtype)
-        specs = {"in_specs": [rows] * len(arrays), "out_specs": rows}
+        specs: Any = {"in_specs": [rows] * len(arrays), "out_specs": rows}
         return pallas.pallas_call(kernel, shape, grid=(8,), interpret=True, **specs)(*arrays)
 
     def scaled(x: Any, values: Any, out: Any) -> None:

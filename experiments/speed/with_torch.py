@@ -91,7 +91,7 @@ def _module(layer: Any, params: Any) -> Any:
         case jn.Dense():
             return _filled(nn.Linear(*params["w"].shape), params["w"].T)
         case jn.Conv():
-            padding = 0 if layer.padding == "VALID" else layer.kernel[0] // 2
+            padding = 0 if layer.padding == "VALID" else len(params["w"]) // 2
             settings = *params["w"].shape[2:], layer.kernel, layer.stride, padding
             return _filled(nn.Conv2d(*settings, bias=layer.bias), params["w"].transpose(3, 2, 0, 1))
         case jn.BatchNorm():

@@ -69,7 +69,7 @@ class Workload:
         """The starting parameters."""
         rng = np.random.default_rng(1)
 
-        def draw(path: Any, leaf: Any) -> np.ndarray:
+        def draw(path: Any, leaf: Any) -> Any:
             if leaf.ndim == 1:
                 return np.full(leaf.shape, path[-1].key == "scale", np.float32)
             return rng.normal(0, math.prod(leaf.shape[:-1]) ** -0.5, leaf.shape).astype(np.float32)

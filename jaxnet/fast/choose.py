@@ -88,12 +88,12 @@ def _for_images(
     """`net` with its twins in the order that is cheaper, for a `share` of the batch at a time."""
 
     def cost(twin: Layer) -> float:
-        total = 0.0
-        for path, layer in walk(twin).items():
-            for visit in seen[path] if isinstance(layer, TiledConv) else ():
-                count, *rest = visit.input.shape
-                total += layer.route((round(count * share), *rest), CHANNELS_LAST).cost
-        return total
+        return sum(
+            layer.route((round(shape[0] * share), *shape[1:]), CHANNELS_LAST).cost
+            for path, layer in walk(twin).items()
+            if isinstance(layer, TiledConv)
+            for shape in (visit.input.shape for visit in seen[path])
+        )
 
     images = [
         v.input for p, layer in walk(net).items() if facts(layer).needs_images for v in seen[p]

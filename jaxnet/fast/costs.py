@@ -92,7 +92,7 @@ class _Job:
 
         def matmul(rows: int, columns: int, operand: float = OPERAND) -> float:
             padded = columns if self.is_batch_last else _padded(columns)
-            return count * (PRODUCT * rows * padded + operand * (rows + columns))
+            return float(count * (PRODUCT * rows * padded + operand * (rows + columns)))
 
         cost = (
             self._move(cut, self.channels) + matmul(deep, wide) + self._move(place, self.features)

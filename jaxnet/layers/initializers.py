@@ -68,7 +68,7 @@ def _uniform(delta: float, key: Array, shape: Sequence[int], dtype: Any) -> Arra
     # A draw with four axes takes seconds to compile, and gives the same numbers as a flat one.
     size = math.prod(shape)
     unit = (_quick_draw if size <= LARGEST_QUICK_DRAW else jax.random.uniform)(key, (size,), wide)
-    return _stretched(unit, -delta, delta, tuple(shape), dtype)
+    return _stretched(unit, -delta, delta, tuple(shape), dtype)  # type: ignore[no-any-return]
 
 
 @partial(jax.jit, static_argnums=(3, 4))

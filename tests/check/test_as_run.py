@@ -150,7 +150,7 @@ def test_an_ok_row_agrees_with_its_own_numbers_and_with_the_truth(dtype, fault, 
 
 
 def test_a_slope_that_float32_cannot_hold_is_no_fault():
-    """At 2e19 the slope of 1 / x is −2.5e-39, and the rule's square underflows before any scaling."""
+    """At 2e19 the slope of 1 / x is −2.5e-39, and the rule's square underflows at any scale."""
     reciprocal = with_rule(lambda x: 1 / x, lambda g, x: (-jnp.square(1 / x) * g,))
     assert report(reciprocal, jnp.float32([2e19])).verdict == "ok"
     clamped = with_rule(lambda x: jnp.exp(-x), lambda g, x: (-jnp.exp(-jnp.minimum(x, 130)) * g,))

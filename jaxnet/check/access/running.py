@@ -36,10 +36,9 @@ def runner(jaxpr: jaxprs.Jaxpr, light: int = LIGHT) -> Callable[..., list[Any]]:
     """
     known, equations = digest(jaxpr, literal=True), list(jaxprs.equations(jaxpr))
     trace = _Trace(known.sha, _entries(jaxpr) <= light * len(equations), jaxpr)
-    jitted, constants = _kept(trace) if known.complete else (None, None)
-    if constants is None or constants.have_changed:
-        jitted = _compiled(trace)
-    return lambda *args: jitted(*jax.tree.leaves(args))  # type: ignore[no-any-return]
+    is_kept = known.complete and not _kept(trace)[1].have_changed
+    jitted = _kept(trace)[0] if is_kept else _compiled(trace)
+    return lambda *args: jitted(*jax.tree.leaves(args))
 
 
 def traced(function: Callable[..., Tree], *example: Tree) -> tuple[Callable[..., Tree], Any]:
@@ -47,7 +46,7 @@ def traced(function: Callable[..., Tree], *example: Tree) -> tuple[Callable[...,
     # The wrapper is new, so that JAX's own caches cannot answer for code that has since changed.
     jaxpr, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*example)
     run, structure = functools.cache(lambda: runner(jaxpr)), jax.tree.structure(shapes)
-    return lambda *args: structure.unflatten(run()(*args)), jaxpr
+    return lambda *args: jax.tree.unflatten(structure, run()(*args)), jaxpr
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ MOST_TRIES = 40
 """How many simpler points one pass may try."""
 
 WORK, FEWEST_CHECKS = 2**18, 6
-"""How many entries the full checks of simpler points may cover in one pass, and the fewest checks."""
+"""How many entries the full checks of one pass may cover, and the fewest checks that it gets."""
 
 LISTED = 4
 """Up to this many special entries are listed one by one."""

@@ -62,7 +62,8 @@ def cancelled_terms(gradients: Gradients, eps: float) -> Vector:
     is_noise = (gradients.hand != 0) | (gradients.claimed != 0)
     # Terms cancel no more exactly than the constants in them are written.
     coarsest = max(eps, min(gradients.constants_eps, SINGLE), slack(DOUBLE) / ROUNDINGS)
-    return ROUNDINGS * coarsest * _largest_entry(gradients) * (is_noise & gradients.may_cancel)
+    room = ROUNDINGS * coarsest * _largest_entry(gradients)
+    return np.where(is_noise & gradients.may_cancel, room, 0)
 
 
 def kink_nearby(gradients: Gradients, eps: float) -> Vector:

@@ -95,7 +95,7 @@ class Formula:
             share = max(CONSTANTS * eps, slack(compiled.eps))
         else:  # the rule's own rounding is in the way; autodiff will judge that more finely
             share = eps**0.5 if self.wide.compiled.autodiff else slack(eps)
-        # Below this, a slope underflows for the user. Loss scaling lifts float16's far higher floor.
+        # A smaller slope underflows for the user. Loss scaling lifts float16's far higher floor.
         floor = np.minimum(as_run.inputs.spacing(np.zeros_like(scale)), np.finfo(np.float32).tiny)
         strict = share * scale + floor
         if (self.gaps <= strict).all():
