@@ -21,7 +21,7 @@ from jaxnet.check.access.pullbacks import (
 )
 from jaxnet.check.engine import check
 from jaxnet.check.reports.report import Report, Row, conclude, excuse, inexact_names
-from jaxnet.core.trees import Tree, combine, partition
+from jaxnet.core.trees import Tree, combine, gradients_for, partition
 
 
 def check_grad(
@@ -46,12 +46,12 @@ def check_grad(
         )
     floats, others = partition(params)
 
-    subject = of_gradient(
-        "grad_f(params)",
-        scalar_function(f, others),
-        lambda floats, _: grad_f(combine(floats, others)),
-        reference and scalar_function(reference, others),
-    )
+    def gradient(floats: Tree, _: Tree) -> list[Any]:
+        params = combine(floats, others)
+        return gradients_for("grad_f(params)", grad_f(params), params)
+
+    trusted = reference and scalar_function(reference, others)
+    subject = of_gradient(scalar_function(f, others), gradient, trusted)
     floats = as_called(subject.function, floats)
     rows = check(name_of(grad_f), subject, floats, None, seed, rtol=rtol)
     (root,) = parameter_names(f, 1)

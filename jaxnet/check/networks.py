@@ -272,11 +272,14 @@ def objective_subject(objective: Objective) -> Subject:
     return _of_method(objective, objective.grad)
 
 
-def _of_method(*pair: Callable[..., Any]) -> Subject:
-    def on_floats(f: Callable[..., Any]) -> Any:
-        return lambda floats, fixed: f(combine(floats, fixed[0]), *fixed[1])
+def _of_method(value: Callable[..., Any], gradient: Callable[..., Tree]) -> Subject:
+    def at(f: Callable[..., Any], floats: Tree, fixed: Tree) -> Any:
+        return f(combine(floats, fixed[0]), *fixed[1])
 
-    return of_gradient("grad", *map(on_floats, pair))
+    return of_gradient(
+        functools.partial(at, value),
+        lambda floats, fixed: gradients_for("grad", at(gradient, floats, fixed), floats),
+    )
 
 
 def _input_row(row: Row, prefix: tuple[Any, ...]) -> Row:

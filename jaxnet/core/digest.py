@@ -26,6 +26,9 @@ _SYMMETRIC = {"add", "mul", "and", "or", "eq", "ne"}
 _PLACEMENT = {"sharding", "out_sharding", "unroll"}
 _REMARKS = {"name", "debug_info", "origin", "policy"}
 
+SMALL_CONSTANTS = 2**22
+"""Up to so many bytes, JAX arrays are watched too, since one may share a NumPy array's memory."""
+
 
 class Digest(NamedTuple):
     """A SHA-256, and whether it covers everything. It cannot see into a callback or a library."""
@@ -54,19 +57,26 @@ def output_digests(jaxpr: Any) -> list[Digest]:
 
 
 class Constants:
-    """The NumPy arrays in a jaxpr. Code that jax 0.12 compiles reads large ones where they lie."""
+    """The arrays that a jaxpr closes over. Code that jax 0.12 compiles reads them where they lie.
+
+    Attributes:
+        size: Their bytes.
+    """
 
     def __init__(self, jaxpr: Any) -> None:
-        self._arrays = [a for a in _constants(jaxpr) if np.ndim(a) and not isinstance(a, jax.Array)]
-        self._sha = self._hashed()
+        self._arrays = [array for array in _constants(jaxpr) if np.ndim(array)]
+        self.size = sum(array.size * array.dtype.itemsize for array in self._arrays)
+        self._then = self._digests()
 
     @property
     def have_changed(self) -> bool:
-        """Whether any has been written to since, so that the code no longer fits its digest."""
-        return self._hashed() != self._sha
+        """Whether any has since been written to or deleted, which spoils the code for others."""
+        deleted = any(isinstance(a, jax.Array) and a.is_deleted() for a in self._arrays)
+        return deleted or self._digests() != self._then
 
-    def _hashed(self) -> list[bytes]:
-        return [hashlib.sha256(np.asarray(a).tobytes()).digest() for a in self._arrays]
+    def _digests(self) -> list[Digest]:
+        few = self.size <= SMALL_CONSTANTS
+        return [_of_array(a) for a in self._arrays if few or not isinstance(a, jax.Array)]
 
 
 def joined(label: object, parts: Iterable[Digest] = ()) -> Digest:
@@ -122,6 +132,7 @@ def _follow(closed: Any, inputs: list[Digest], literal: bool) -> tuple[list[Dige
         else:
             ignored = _REMARKS if literal else _REMARKS | _PLACEMENT
             settings = {key: item for key, item in equation.params.items() if key not in ignored}
+            settings["context"] = _context(equation.ctx, literal)
             operands = sorted(operands) if name in _SYMMETRIC else operands
             made = joined(name, [_of_setting(settings, literal), *operands])
             if name == "ffi_call" or not is_jaxs(equation.primitive):  # its name is all that shows
@@ -131,6 +142,12 @@ def _follow(closed: Any, inputs: list[Digest], literal: bool) -> tuple[list[Dige
             results = [joined((i, _form(v.aval)), [made]) for i, v in enumerate(equation.outvars)]
         known.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars], effects
+
+
+def _context(context: Any, literal: bool) -> str:
+    """The settings that were in force where an equation was traced, and are again as it runs."""
+    text = repr(context)  # the names of its attributes differ between versions of JAX
+    return text if literal else str("threefry_partitionable=True" in text)
 
 
 def _of_setting(item: Any, literal: bool) -> Digest:
@@ -154,7 +171,9 @@ def _of_setting(item: Any, literal: bool) -> Digest:
     trusted = type(item).__module__.partition(".")[0] in ("builtins", "jax", "jaxlib", "numpy")
     trusted &= not callable(item) or isinstance(item, jax.sharding.Mesh)  # it is a decorator too
     if trusted and " at 0x" not in (text := repr(item)):
-        return joined(text)
+        mesh = getattr(item, "mesh", item)  # the text of a mesh leaves its devices out
+        is_placed = literal and isinstance(mesh, jax.sharding.Mesh) and not mesh.empty
+        return joined((text, is_placed and mesh.device_ids.tolist()))
     return joined(type(item).__name__)._replace(complete=False)
 
 

@@ -107,6 +107,8 @@ def _fault(array: Any) -> tuple[type[Exception], str] | None:
         )
     if not isinstance(array, np.ndarray):
         return None
+    if isinstance(array, np.ma.MaskedArray):
+        return ValueError, "is a masked array, expected a plain one; use .filled(value), or weights"
     if array.dtype.kind in "OSUMm" or not array.dtype.isnative:
         return TypeError, (
             f"has dtype {array.dtype}, expected real numbers in native byte order; convert "

@@ -22,6 +22,9 @@ from jaxnet.fast.pixels import BATCH_LAST, CHANNELS_LAST, Use
 from jaxnet.fast.table import facts
 from jaxnet.fast.twins import with_fused_head, with_twins
 
+LONGEST_SIDE = 1024
+"""The twins' maps on pixels grow with the square of a side, so larger images get no twins."""
+
 FEWEST_IMAGES = 16
 """With fewer, the batch axis is too short to be the innermost loop."""
 
@@ -89,7 +92,7 @@ def _for_images(
 
     def cost(twin: Layer) -> float:
         return sum(
-            layer.route((round(shape[0] * share), *shape[1:]), CHANNELS_LAST).cost
+            layer.route((round(shape[0] * share), *shape[1:])).cost
             for path, layer in walk(twin).items()
             if isinstance(layer, TiledConv)
             for shape in (visit.input.shape for visit in seen[path])
@@ -98,6 +101,8 @@ def _for_images(
     images = [
         v.input for p, layer in walk(net).items() if facts(layer).needs_images for v in seen[p]
     ]
+    if any(max(image.shape[1:3]) > LONGEST_SIDE for image in images):
+        return net
     usual = with_image_twins(net, Use(CHANNELS_LAST, trains))
     if not images or min(a.shape[0] for a in images) * share < FEWEST_IMAGES:
         return usual

@@ -38,14 +38,13 @@ class TiledConv(Layer):
         dense = self.plain.stride == self.plain.dilation == (1, 1)
         return dense and min(pair(self.plain.kernel)) > 1 and not self.pooled
 
-    def route(self, shape: tuple[int, ...], order: str) -> Route:
-        """The cheapest for images whose `shape` is given in this `order`."""
-        shape = tuple(shape[order.index(axis)] for axis in CHANNELS_LAST)
+    def route(self, shape: tuple[int, ...]) -> Route:
+        """The cheapest for images that have this `shape` with the channels last."""
         return cheapest(self.plain, shape, self.order, self.pooled, self.trains)
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
         x, w = widen(x), params["w"]
-        if tiling := self.route(x.shape, self.order).tiling:
+        if tiling := self._tiling(x):
             y, saved = self._by_tiles(tiling, w, x)
         elif self.pooled and not self.trains:
             y, saved = self._swapped(self._pooled_by_xla(params, self._swapped(x), mode)), None
@@ -56,7 +55,7 @@ class TiledConv(Layer):
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
         x, saved = saved
-        if tiling := self.route(x.shape, self.order).tiling:
+        if tiling := self._tiling(x):
             dparams, dx = self._by_tiles_backward(tiling, params["w"], saved, dy)
         else:
             dz = self._halve.backward({}, saved, dy)[1] if self.pooled else dy
@@ -65,6 +64,9 @@ class TiledConv(Layer):
         if "b" in params:
             dparams["b"] = dy.sum([i for i, axis in enumerate(self.order) if axis != "c"])
         return dparams, dx
+
+    def _tiling(self, x: Array) -> Tiling | None:
+        return self.route(tuple(x.shape[self.order.index(axis)] for axis in CHANNELS_LAST)).tiling
 
     def _pooled_by_xla(self, params: Params, x: Array, mode: Mode) -> Array:
         """XLA makes one pass of the two. In jax 0.10 that pass loses a NaN, so it is put back."""

@@ -12,24 +12,26 @@ from jaxnet.fast.pixels import BATCH_LAST, PixelMap
 from jaxnet.fast.tilings import Tiling, tilings
 from jaxnet.layers.conv import Conv
 
-PASS = 70e6
-"""Starting an operation on several threads."""
+PASS = 70e6  # starting an operation on several threads
 
-MOVED_ENTRY, READ_RUN = 20, 1200
-"""An entry that a `PixelMap` writes, and a run that it reads."""
+MOVED_ENTRY = 20  # an entry that a `PixelMap` writes
+READ_RUN = 1200  # a run of the last axis that it reads
+SWAPPED_ENTRY = 1500  # an entry of an image that changes its order
 
-TURNED_ENTRY, SWAPPED_ENTRY = 150, 1500
-"""An entry of an image that is transposed for XLA's dw, and of one that changes its order."""
+PRODUCT = 9.5  # a multiplication in a matmul
+OPERAND = 210  # an entry of the tiles or of the products, which the matmul reads or writes
+DW_OPERAND = 320  # the same in dw, which sums over the tiles
 
-PRODUCT, OPERAND, DW_OPERAND = 9.5, 210, 320
-"""In a matmul, a multiplication and an entry of a long operand. Summing over it costs more."""
+XLA_OUTPUT = 1000  # an output of XLA's convolution
+XLA_PRODUCT = 11  # a multiplication in it
+TURNED_ENTRY = 150  # an entry that is transposed for its dw
+POOLED_ENTRY = 300  # an output that is pooled apart
+NARROW_TAP = 2200  # with few features XLA copies patches: a pixel of one
+NARROW_ENTRY = 140  # a channel of that pixel
+ODD_ENTRY = 460  # the same, if the channels do not come in eights
 
-XLA_OUTPUT, XLA_PRODUCT, POOLED_ENTRY = 1000, 11, 300
-"""In XLA's convolution, an output and a multiplication. Then an entry that is pooled apart."""
-
-NARROW, NARROW_TAP, NARROW_ENTRY, ODD_ENTRY = 16, 2200, 140, 460
-"""Up to so many features, XLA copies each patch: a pixel of it, and a channel. Channels that do
-not come in eights cost more. With more features, fewer channels than this save nothing."""
+NARROW = 16
+"""So many features count as few. With more, fewer channels than this save XLA nothing."""
 
 POOLING_READS = 8
 """Finding a window's winner and paying it cost so many reads for each of its entries."""
@@ -40,8 +42,8 @@ PANEL = 32
 FIRST_CHANNELS = 4
 """A layer with no more channels is taken to be the first, whose dx nothing reads."""
 
-LONGEST_SIDE, MOST_ENTRIES = 512, 2**26
-"""No image with a longer side is tiled, nor any into more entries, which bounds the memory."""
+MOST_ENTRIES = 2**26
+"""No image is cut into tiles of more entries than this, which bounds the memory."""
 
 
 class Route(NamedTuple):
@@ -55,7 +57,7 @@ class Route(NamedTuple):
 def cheapest(conv: Conv, shape: tuple[int, ...], order: str, pooled: bool, trains: bool) -> Route:
     """The best route for images in `order`, whose `shape` is given with the channels last."""
     job = _Job(conv, shape, order, trains)
-    found = tilings(conv.slides(shape), order, pooled) if max(shape[1:3]) <= LONGEST_SIDE else ()
+    found = tilings(conv.slides(shape), order, pooled)
     routes = [Route(None, job.by_xla(pooled)), *(Route(t, job.by_tiles(t)) for t in found)]
     return min(routes, key=lambda route: route.cost)
 

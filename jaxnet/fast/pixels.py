@@ -11,7 +11,6 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -79,8 +78,8 @@ class PixelMap(NamedTuple):
 
     def _apply(self, array: Array) -> Array:
         def times(part: Array, term: Term, axes: str) -> Array:
-            weight = spread(term.weight.astype(part.dtype), axes, self.target)
-            return part if (weight == 1).all() else jnp.multiply(part, weight)
+            weight: np.ndarray = spread(term.weight.astype(part.dtype), axes, self.target)
+            return part if (weight == 1).all() else part * weight
 
         # One axis after the other, so that equal neighbours cancel exactly and ties stay ties.
         def along(row: Term) -> Array:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 from jax.sharding import Mesh
 
 from jaxnet.core.arrays import as_arrays
@@ -33,7 +34,7 @@ from jaxnet.train.devices.mesh import from_mesh, keep_whole, split_rows, to_mesh
 from jaxnet.train.devices.processes import Processes
 from jaxnet.train.metrics import Metric, Tally
 from jaxnet.train.models import AnyObjective, Model, as_model
-from jaxnet.train.programs.cache import Compiled, compiled
+from jaxnet.train.programs.cache import Compiled
 from jaxnet.train.run import Run
 
 BATCH_SIZE = 256
@@ -60,12 +61,13 @@ def predict(
     if mode is not None and not isinstance(net, Layer):
         raise TypeError("mode goes with a jaxnet layer, but net is a function of (params, x)")
     params, mode = _opened(run, mode)
-    source, outputs = Arrays("x", as_arrays("x", x)), compiled(_outputs, net, batch_size)
+    source, outputs = Arrays("x", as_arrays("x", x)), Compiled(_outputs, net, batch_size)
     first, parts = 0, []
     for part, _ in source.parts(batch_size, 0):
         count = source.count if source.fits else count_examples("x", part)
-        y, screened = outputs(params, part, mode, None if source.fits else first)
-        if fails(screened):
+        with jax.transfer_guard_host_to_device("allow"):  # `device_put` would take longer
+            y, screened = outputs(params, part, mode, None if source.fits else first)
+        if fails(screened) or isinstance(screened, Tracer):  # x may be known all the same
             require_finite_inputs(
                 "x", part := jax.device_put(part), not isinstance(net, Layer), first
             )
@@ -140,7 +142,9 @@ class Evaluation:
     def means(self, params: Params, mode: Mode, epoch: int) -> dict[str, Any]:
         """The loss and the metrics. `epoch` is what a stream is asked for."""
         if self._source.fits:
-            data = self._source.arrays if self.resident is None else self.resident
+            data = (
+                to_mesh(self._source.arrays, self._mesh) if self.resident is None else self.resident
+            )
             return self._measure(params, data, self._size, mode, None)[1]
         total: Tally | None = None
         first = 0
@@ -162,18 +166,18 @@ class Evaluation:
         self, params: Params, part: Batch, size: int, mode: Mode, first: Any
     ) -> tuple[Tally, dict[str, Any]]:
         if size not in self._compiled:
-            self._compiled[size] = compiled(_measured, self._model, size)
+            self._compiled[size] = Compiled(_measured, self._model, size)
         with using(self._mesh):
             tally, means, screened = self._compiled[size](params, part, mode, first)
-        if fails(screened):
-            self._require_finite_inputs(to_mesh(part, self._mesh), first or 0)
+        if fails(screened) or isinstance(screened, Tracer):
+            self._require_finite_inputs(part, first or 0)
             if fails(tally.sums["loss"]):
                 explain_non_finite(self._source.name, self._model, *from_mesh((params, part, mode)))
         return tally, means
 
 
 def tally_all(model: Model, size: int, params: Params, data: Batch, mode: Mode) -> Tally:
-    """The tally of `data`."""
+    """The tally of all of `data`, `size` examples at a time, for code that is being traced."""
     return _measured(model, size, params, data, mode, None)[0]
 
 

@@ -29,7 +29,7 @@ from jaxnet.train.interrupt import deferred_interrupt
 from jaxnet.train.metrics import Metric
 from jaxnet.train.models import as_model
 from jaxnet.train.optimizers import require_fit_for_mini_batches
-from jaxnet.train.programs.cache import compiled, distrust_snapshots, kept, specs
+from jaxnet.train.programs.cache import Compiled, distrust_snapshots, kept, specs
 from jaxnet.train.run import History, Progress, Run
 from jaxnet.train.steps import Plan, take_step
 from jaxnet.train.stopping import EarlyStopping
@@ -180,7 +180,7 @@ def _blank_history(
     names = ["loss", *(name for name, _ in plan.model.metrics)]
     if traced:
         batch = specs(data.like, data.batch_sizes(plan, run)[0])
-        names = list(compiled(take_step, plan).shapes(run, batch)[1].sums)
+        names = list(Compiled(take_step, plan).shapes(run, batch)[1].sums)
     names += [f"validation_{name}" for name in names if held]
     return History.of({name: np.zeros(0) for name in names})
 

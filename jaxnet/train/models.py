@@ -122,6 +122,7 @@ def as_model(objective: AnyObjective, metrics: Mapping[str, Metric] | None = Non
 
 
 def _network(objective: Objective, *metrics: Any) -> "Network":
+    """Names and functions come in turn, since `kept` goes by identity and a pair is made anew."""
     return Network(objective, tuple(zip(metrics[::2], metrics[1::2], strict=True)))
 
 

@@ -4,7 +4,7 @@ An optimiser is known by the states inside its own, so that it is found in a cha
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import chex  # type: ignore[import-untyped]
@@ -18,7 +18,7 @@ from optax import contrib
 from jaxnet.core.autodiff import value_function
 from jaxnet.core.layer import Params
 from jaxnet.core.trees import Tree, cast_like, find, is_traced
-from jaxnet.train.programs.cache import compiled, specs
+from jaxnet.train.programs.cache import Compiled, specs
 
 
 class Lookahead(NamedTuple):
@@ -64,13 +64,10 @@ def update(
     return optax.apply_updates(params, updates), cast_like(next_state, state)
 
 
-def trains_elsewhere(state: Tree) -> bool:
-    """Whether `evaluation_params` may be others than those that are trained."""
-    return bool(find(state, Lookahead, contrib.SAMState, contrib.ScheduleFreeState))
-
-
 def evaluation_params(state: Tree, params: Params) -> Params:
     """The parameters that the optimiser means to be used, where it trains at others."""
+    if not _trains_elsewhere(jax.tree.structure(state)):
+        return params
     if isinstance(state, Lookahead):
         return state.slow
     for sam in find(state, contrib.SAMState):
@@ -111,7 +108,7 @@ def require_usable(optimizer: Any, state: Tree, params: Params, model_state: Tre
             "not be changed, so chain the rest into its fast_optimizer"
         )
     try:
-        compiled(_trial, optimizer).shapes(params)
+        Compiled(_trial, optimizer).shapes(params)
     except (AttributeError, TypeError, ValueError) as error:
         raise TypeError(
             f"optimizer cannot update these parameters: {error}. Training gives it the gradient, "
@@ -124,13 +121,19 @@ def require_fit_for_mini_batches(optimizer: Any, state: Tree, params: Params) ->
     if not find(state, contrib.ReduceLROnPlateauState):
         return
     ones = jax.tree.map(lambda a: np.ones(a.shape, a.dtype), specs(params))
-    plateaus = find(compiled(_trial, optimizer)(ones)[1], contrib.ReduceLROnPlateauState)
+    plateaus = find(Compiled(_trial, optimizer)(ones)[1], contrib.ReduceLROnPlateauState)
     if not is_traced(plateaus) and any(np.isfinite(p.best_value) for p in plateaus):
         raise ValueError(
             "reduce_on_plateau would judge the loss of each mini-batch, take its noise for a "
             "plateau and bring the rate to 0. Give it accumulation_size=the number of steps in an "
             "epoch, so that its patience counts epochs, or train with batch_size=None."
         )
+
+
+@lru_cache(maxsize=64)  # searching the state takes as long as a small prediction
+def _trains_elsewhere(structure: Any) -> bool:
+    state = structure.unflatten([0] * structure.num_leaves)
+    return bool(find(state, Lookahead, contrib.SAMState, contrib.ScheduleFreeState))
 
 
 def _trial(optimizer: Any, params: Params) -> tuple[Params, Tree]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from jax import Array
 
 from jaxnet.core.layer import Mode, Params
 from jaxnet.core.trees import Tree
-from jaxnet.train.optimizers import evaluation_params, trains_elsewhere
+from jaxnet.train.optimizers import evaluation_params
 from jaxnet.train.plot import plot_curves
 
 
@@ -43,11 +42,7 @@ class Run:
         They are `params`, unless the optimiser trains at one point and means another to be used,
         as schedule-free optimisers, `lookahead` and `sam` do.
         """
-        return evaluation_params(self.opt_state, self.params) if self._averages else self.params
-
-    @cached_property
-    def _averages(self) -> bool:
-        return trains_elsewhere(self.opt_state)
+        return evaluation_params(self.opt_state, self.params)
 
     def mode(self, train: bool = False) -> Mode:
         """The `Mode` with this run's key and state."""

@@ -20,7 +20,7 @@ from jaxnet.train.data.shuffle import epoch_order
 from jaxnet.train.devices.mesh import split_rows
 from jaxnet.train.metrics import Tally
 from jaxnet.train.models import Model
-from jaxnet.train.programs.cache import compiled, specs
+from jaxnet.train.programs.cache import Compiled, specs
 from jaxnet.train.run import Run
 
 
@@ -57,7 +57,7 @@ class Plan:
 
     def obstacle(self, run: Run, batch: Batch) -> str | None:
         """Why the model cannot learn from a batch of this shape, if it cannot."""
-        found = compiled(_obstacle, self.model).shapes(run.params, batch, run.mode(train=True))
+        found = Compiled(_obstacle, self.model).shapes(run.params, batch, run.mode(train=True))
         return thaw(found)  # type: ignore[no-any-return]
 
 

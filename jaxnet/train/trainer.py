@@ -20,7 +20,7 @@ from jaxnet.train.devices.mesh import from_mesh, keep_whole, to_mesh, using
 from jaxnet.train.evaluate import BATCH_SIZE, Evaluation, tally_all
 from jaxnet.train.metrics import Tally
 from jaxnet.train.optimizers import skips_non_finite
-from jaxnet.train.programs.cache import compiled
+from jaxnet.train.programs.cache import Compiled
 from jaxnet.train.run import History, Progress, Run
 from jaxnet.train.steps import Plan, is_sound, take_epoch, take_step
 from jaxnet.train.stopping import EarlyStopping, Watch
@@ -57,8 +57,8 @@ class Trainer:
         self._validation = validation and Evaluation(plan.model, validation, BATCH_SIZE, mesh)
         if self._validation:
             self._validation.settle()
-        self._take_stretch = compiled(take_stretch, plan)
-        self._take_piece = compiled(take_piece, plan)
+        self._take_stretch = Compiled(take_stretch, plan)
+        self._take_piece = Compiled(take_piece, plan)
         run, best = (
             (begun.run, begun.best) if mesh is None else to_mesh((begun.run, begun.best), mesh)
         )
@@ -118,7 +118,7 @@ class Trainer:
         with using(self._mesh):
             run, *results = self._take_stretch(before, self._resident, self._held, epochs)
         (training, *validation), count = jax.tree.map(np.asarray, results)
-        if count < epochs:  # going back for the last finite run spares a copy of it in each epoch
+        if count < epochs:  # taking the finite epochs again spares a copy of the run in each one
             return self._in_one_call(before, int(count))
         rows = _columns(training, count)
         for tallies in validation:

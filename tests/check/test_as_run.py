@@ -154,7 +154,7 @@ def test_a_slope_that_float32_cannot_hold_is_no_fault():
     reciprocal = with_rule(lambda x: 1 / x, lambda g, x: (-jnp.square(1 / x) * g,))
     assert report(reciprocal, jnp.float32([2e19])).verdict == "ok"
     clamped = with_rule(lambda x: jnp.exp(-x), lambda g, x: (-jnp.exp(-jnp.minimum(x, 130)) * g,))
-    assert report(clamped, jnp.float32([200])).verdict == "ok"
+    assert report(clamped, jnp.float32([200])).verdict == "inconclusive"
     assert (
         report(with_rule(lambda x: 1 / x, lambda g, x: (0 * g,)), jnp.float32([1e15])).verdict
         == "wrong"

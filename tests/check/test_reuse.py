@@ -30,6 +30,28 @@ def test_an_array_that_is_written_to_does_not_spoil_the_program_of_its_equal():
     assert verdict(lambda g: first * g, len(first)) == "wrong"
 
 
+def test_nor_does_one_that_is_deleted_or_shares_its_memory():
+    (shared,) = aligned_twos(1)
+    shared[:] = 3
+    first, second, third = jax.device_put(shared), jnp.full(5000, 3.0), jnp.full(5000, 3.0)
+    assert verdict(lambda g: first * g, 5000) == "wrong"
+    shared[:] = 2
+    assert verdict(lambda g: second * g, 5000) == "wrong"
+    second.delete()
+    assert verdict(lambda g: third * g, 5000) == "wrong"
+
+
+def test_a_setting_that_changes_the_random_bits_is_seen():
+    def mask(partitionable):
+        with jax.threefry_partitionable(partitionable):
+            return jax.random.bernoulli(jax.random.key(0), 0.5, (16,))
+
+    def thinned(setting):
+        return with_rule(lambda x: x * mask(True), lambda g, x: (g * mask(setting),))
+
+    assert [report(thinned(on), normal(16)).verdict for on in (True, False)] == ["ok", "wrong"]
+
+
 def test_a_primitive_that_is_defined_again_is_compiled_again():
     def scaling(factor):
         primitive = Primitive("scale")

@@ -56,7 +56,7 @@ def test_a_mesh_keeps_the_plain_rules():
 
 
 def test_large_images_and_half_precision_keep_the_plain_rules():
-    assert convolves(OBJECTIVE.grad, *problem((8, 4, 600, 1)))
+    assert "barrier" not in str(jax.make_jaxpr(OBJECTIVE.grad)(*problem((2, 4, 1100, 1))))
     assert convolves(OBJECTIVE.grad, *problem(dtype=jnp.bfloat16))
 
 

@@ -181,7 +181,7 @@ def test_the_cost_model_knows_the_clear_cases():
 
     assert products(jn.Conv(32, 3), (32, 32, 32, 3)) == 1  # XLA is slow on few channels
     assert products(jn.Conv(256, 3), (32, 16, 16, 256)) == 16  # Winograd's
-    assert products(jn.Conv(8, 3), (1, 4, 2000, 1)) is None
+    assert products(jn.Conv(64, 3), (64, 400, 400, 64)) is None  # the tiles would take 10 GB
 
 
 @pytest.mark.parametrize("layer", [jn.Conv(2, 3), RELU, HALVE, jn.BatchNorm(), jn.chain(HALVE)])

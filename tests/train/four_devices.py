@@ -157,6 +157,14 @@ def test_no_device_holds_all_of_a_mapped_file(tmp_path, monkeypatch):
     assert_close(got, jn.fit(descent, line_run(), data, epochs=2, validation=data))
 
 
+def test_a_check_tells_two_meshes_of_one_shape_apart():
+    for devices in np.reshape(jax.devices(), (2, 2)):
+        mesh, rows = jax.sharding.Mesh(devices, "i"), jax.P("i")
+        cube = jax.shard_map(lambda x: x**3, mesh=mesh, in_specs=rows, out_specs=rows)
+        x = jax.device_put(np.float32([1, 2]), jax.NamedSharding(mesh, rows))
+        assert jn.check_vjp(cube, x)
+
+
 def test_errors_are_the_same_as_on_one_device():
     images = IMAGES.copy()
     images[20] = np.nan

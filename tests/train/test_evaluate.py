@@ -43,3 +43,23 @@ def test_the_default_is_evaluation_mode_and_another_gets_a_key_for_each_batch():
 def test_bad_input_is_named(x, options, message):
     with pytest.raises(ValueError, match=message):
         jn.predict(LINE.net, LINE_PARAMS, x, **options)
+
+
+def test_known_inputs_are_checked_while_the_parameters_are_traced():
+    x = np.where(X > 2, np.inf, X)
+    with pytest.raises(ValueError, match="holds inf"):
+        jax.grad(lambda params: jn.predict(LINE.net, params, x).sum())(LINE_PARAMS)
+    with pytest.raises(ValueError, match="holds inf"):
+        jax.grad(lambda params: jn.evaluate(LINE, params, (x, Y)))(LINE_PARAMS)
+
+
+def test_a_call_that_has_become_usual_is_checked_like_the_first():
+    run = line_run()
+    with jax.transfer_guard("disallow"):
+        for _ in range(3):
+            got = jn.predict(LINE.net, run, X)
+    assert_close(got, EXPECTED)
+    with pytest.raises(ValueError, match="masked array"):
+        jn.predict(LINE.net, run, np.ma.masked_array(X, X > 0))
+    with pytest.raises(ValueError, match="holds NaN"):
+        jn.predict(LINE.net, run, np.where(X > 2, np.nan, X))

@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 import jaxnet as jn
+from jaxnet.train.evaluate import _outputs
 from jaxnet.train.programs import cache
 from jaxnet.train.programs.cache import Compiled
 from jaxnet.train.programs.snapshot import snapshot
@@ -193,9 +194,20 @@ def test_an_array_that_is_written_to_does_not_spoil_the_program_of_its_equal():
 
 def test_only_what_cannot_change_is_kept():
     usual = mlp(), optax.adam(0.1), 3
-    assert cache.compiled(jn.fit, *usual) is cache.compiled(jn.fit, *usual)
+    assert cache.kept(slice, *usual) is cache.kept(slice, *usual)
     for changeable in (Settings(), from_a_global, optax.sgd(lambda step: SCALE), ([1],)):
-        assert cache.compiled(jn.fit, changeable) is not cache.compiled(jn.fit, changeable)
+        assert cache.kept(slice, changeable) is not cache.kept(slice, changeable)
+
+
+def test_a_network_that_is_called_at_many_shapes_holds_no_more_programs(monkeypatch):
+    monkeypatch.setattr(cache, "KEPT_PROGRAMS", 2)
+    net, programs = jn.Tanh(), weakref.WeakSet()
+    for count in range(1, 5):
+        for _ in range(3):
+            jn.predict(net, {}, X[:count])
+        programs.update(cache._recent[_outputs])
+    gc.collect()
+    assert len(programs) == 2
 
 
 def test_a_descent_that_has_stepped_can_be_pickled():

@@ -91,7 +91,7 @@ def widened(tree: Tree, floor: Any = np.float64) -> Tree:
     """The tree with no float narrower than `floor`."""
 
     def widen(leaf: Any) -> Any:
-        array = np.asarray(leaf)  # on the device, each shape would be compiled
+        array = np.asarray(leaf)  # a cast on the device would compile a program for each shape
         array = array.astype(at_least(array.dtype, floor))
         if not isinstance(leaf, jax.Array):
             return array

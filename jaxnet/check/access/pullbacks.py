@@ -156,13 +156,11 @@ def of_pair(
     return subject, as_called(function, floats), None
 
 
-def of_gradient(
-    name: str, value: Function, gradient: Function, reference: Function | None = None
-) -> Subject:
-    """A real number and its gradient, which messages call `name`."""
+def of_gradient(value: Function, gradient: Function, reference: Function | None = None) -> Subject:
+    """A real number, and a list of its gradients for the float leaves."""
 
     def pullback(floats: Tree, fixed: Tree, cotangents: list[Any]) -> list[Any]:
-        return [g * cotangents[0] for g in gradients_for(name, gradient(floats, fixed), floats)]
+        return [g * cotangents[0] for g in gradient(floats, fixed)]
 
     return Subject(value, pullback, reference)
 

@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 from jax.extend.core import jaxpr_as_fun
 
 from jaxnet.check.programs import jaxprs
-from jaxnet.core.digest import Constants, digest
+from jaxnet.core.digest import SMALL_CONSTANTS, Constants, digest
 from jaxnet.core.quick import quick_options
 from jaxnet.core.trees import Tree
 
@@ -32,12 +31,17 @@ def runner(jaxpr: jaxprs.Jaxpr, light: int = LIGHT) -> Callable[..., list[Any]]:
     """A closed jaxpr as a compiled function of the leaves of its arguments.
 
     The key is a digest of the operations and constants, so code that has changed is never served.
-    A program that calls what a digest cannot see into is compiled afresh.
+    A program that calls what a digest cannot see into, or closes over large arrays, is not kept.
     """
-    known, equations = digest(jaxpr, literal=True), list(jaxprs.equations(jaxpr))
-    trace = _Trace(known.sha, _entries(jaxpr) <= light * len(equations), jaxpr)
-    is_kept = known.complete and not _kept(trace)[1].have_changed
-    jitted = _kept(trace)[0] if is_kept else _compiled(trace)
+    known, constants = digest(jaxpr, literal=True), Constants(jaxpr)
+    is_light = _entries(jaxpr) <= light * len(list(jaxprs.equations(jaxpr)))
+    options = AS_WRITTEN | (quick_options() if is_light else {})
+    jitted = jax.jit(jaxpr_as_fun(jaxpr), compiler_options=options)
+    if known.complete and constants.size <= SMALL_CONSTANTS:
+        slot = _slot(known.sha, is_light)
+        if not slot or slot[1].have_changed:
+            slot[:] = jitted, constants
+        jitted = slot[0]
     return lambda *args: jitted(*jax.tree.leaves(args))
 
 
@@ -49,21 +53,10 @@ def traced(function: Callable[..., Tree], *example: Tree) -> tuple[Callable[...,
     return lambda *args: jax.tree.unflatten(structure, run()(*args)), jaxpr
 
 
-@dataclass(frozen=True)
-class _Trace:
-    sha: bytes
-    is_light: bool
-    jaxpr: jaxprs.Jaxpr = field(compare=False)
-
-
 @functools.lru_cache(maxsize=KEPT)
-def _kept(trace: _Trace) -> tuple[Any, Constants]:
-    return _compiled(trace), Constants(trace.jaxpr)
-
-
-def _compiled(trace: _Trace) -> Any:
-    options = AS_WRITTEN | (quick_options() if trace.is_light else {})
-    return jax.jit(jaxpr_as_fun(trace.jaxpr), compiler_options=options)
+def _slot(sha: bytes, is_light: bool) -> list[Any]:
+    """The place for a program's compiled function and its constants, empty at first."""
+    return []
 
 
 def _entries(jaxpr: jaxprs.Jaxpr) -> float:

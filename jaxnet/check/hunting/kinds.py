@@ -85,10 +85,8 @@ def of_objective(objective: Objective, args: Arguments, settings: Settings) -> T
 
     def tasks(args: Arguments) -> list[Task]:
         params, batch = jax.tree.map(jnp.asarray, args)
-        (floats, others), mode = (
-            partition(params),
-            training_mode(objective.net, params, settings.seed),
-        )
+        floats, others = partition(params)
+        mode = training_mode(objective.net, params, settings.seed)
         return [(objective_subject(objective), floats, (others, (batch, mode)))]
 
     report = _reporter(partial(check_objective, objective), settings)

@@ -19,8 +19,8 @@ from jaxnet.core.trees import Tree, float_info
 ROUNDINGS = 16
 """How many roundings of the output a difference may be off by."""
 
-LIGHT = 2**18
-"""The program runs only a few times, so optimising it pays only on much larger arrays."""
+UNOPTIMISED = 2**18
+"""A screen runs only a few times, so it is not optimised up to so many entries an operation."""
 
 
 class Screen:
@@ -89,7 +89,7 @@ def _fused(compiled: Compiled) -> _Run | None:
                 function.out_avals,
                 *wide.function.jaxpr.in_avals,
             )
-            jitted = runner(jax.make_jaxpr(all_three)(*example), LIGHT)
+            jitted = runner(jax.make_jaxpr(all_three)(*example), UNOPTIMISED)
 
         def run(x: Vector, wide_x: Vector, fixed: Tree, cotangent: Vector) -> Any:
             with settings(wide=True):

@@ -58,7 +58,7 @@ def small_entry(gradients: Gradients, eps: float) -> Vector:
 
 
 def cancelled_terms(gradients: Gradients, eps: float) -> Vector:
-    """The part of `small_entry` for sums, which takes few runs to find."""
+    """The part of `small_entry` for entries that are sums. It costs far less than the rest."""
     is_noise = (gradients.hand != 0) | (gradients.claimed != 0)
     # Terms cancel no more exactly than the constants in them are written.
     coarsest = max(eps, min(gradients.constants_eps, SINGLE), slack(DOUBLE) / ROUNDINGS)

@@ -183,7 +183,8 @@ class AsRun:
     def _underflow(self) -> Vector:
         """What is below the smallest normal number may be flushed to 0, though not in float16.
 
-        Only there does a larger cotangent rescue a slope, since a rule may work in float32.
+        Scaling the cotangent up lowers only float16's floor. A rule may work out the slope itself
+        in float32, where it underflows before the cotangent meets it.
         """
         inputs = self.formula.gradients.as_run.compiled.inputs
         floor = max(self._weight, 1) * inputs.spacing(np.zeros(inputs.size))

@@ -67,6 +67,8 @@ class Formula:
         """
         unsure, miss, excuses = None, 0.0, dict.fromkeys(self._excuses_in(leaf))
         for finding in self._findings(leaf, thorough):
+            if finding.verdict == "wrong" and self._underflows(finding):
+                finding = replace(finding, verdict="inconclusive", reason=_UNDERFLOW)
             if finding.verdict == "wrong":
                 return finding
             miss = max(miss, finding.miss)
@@ -87,6 +89,12 @@ class Formula:
         probe = next(self._probes(np.flatnonzero(self.wide.sizes)), None)
         return not self.disputed.any() and (not probe or self._weigh(probe)[0].verdict == "ok")
 
+    def _underflows(self, finding: Finding) -> bool:
+        """Whether the claim and the truth are both 0 for the user, even under loss scaling."""
+        dtype = self.gradients.as_run.compiled.inputs.leaf_at(finding.entry).dtype
+        least = min(float(float_info(dtype).tiny), float(np.finfo(np.float32).tiny))
+        return bool(abs(finding.hand) < least and abs(finding.numeric.centre) < least)
+
     def _tolerances(self) -> tuple[Vector, Vector | float, dict[str, Vector]]:
         """The room for rounding and, if autodiff leaves a doubt, for its growth and allowances."""
         gradients, compiled = self.gradients, self.gradients.formula.compiled
@@ -95,9 +103,7 @@ class Formula:
             share = max(CONSTANTS * eps, slack(compiled.eps))
         else:  # the rule's own rounding is in the way; autodiff will judge that more finely
             share = eps**0.5 if self.wide.compiled.autodiff else slack(eps)
-        # A smaller slope underflows for the user. Loss scaling lifts float16's far higher floor.
-        floor = np.minimum(as_run.inputs.spacing(np.zeros_like(scale)), np.finfo(np.float32).tiny)
-        strict = share * scale + floor
+        strict = share * scale + compiled.inputs.spacing(np.zeros_like(scale))  # or underflow
         if (self.gaps <= strict).all():
             return strict, 0, {}
         # Zeros that the rule alone vouches for hold no rounding to excuse.
@@ -365,6 +371,10 @@ _NO_FINITE_SLOPE = (
     "Check at a point inside its domain"
 )
 _INFINITE_SLOPE = "the slope is infinite here, so no rule is right. Check inside the domain"
+_UNDERFLOW = (
+    "the formula is off only where the slope underflows in this dtype, as a clamp would be. Check "
+    "at a less extreme point, or in float64"
+)
 _TOO_NOISY = (
     "rounding in the function's output hides its slope. Check fewer entries, in a wider dtype or "
     "without a large offset"

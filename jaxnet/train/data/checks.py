@@ -15,7 +15,7 @@ from jaxnet.objective import Batch
 from jaxnet.train.devices.mesh import gathered
 from jaxnet.train.metrics import Tally
 from jaxnet.train.models import Model
-from jaxnet.train.programs.cache import compiled, specs
+from jaxnet.train.programs.cache import Compiled, specs
 
 EXPLAINED_TOGETHER = 256
 """So many examples are run outside compiled code, to hear why their result is not finite."""
@@ -29,7 +29,7 @@ class DataCheck:
     """
 
     def __init__(self, model: Model) -> None:
-        self.model, self._output = model, compiled(_output, model)
+        self.model, self._output = model, Compiled(_output, model)
         self._outputs: dict[bool, Any] = {}  # the latest, in training and in evaluation
 
     def __call__(
@@ -38,8 +38,9 @@ class DataCheck:
         """Check the whole of the data, or else a part that is used in batches `like` this one."""
         self.model.inputs(name, data)
         count = count_examples(name, data)
-        form, y = self._outputs.get(mode.train, (None, None))
-        if form != (form := _form((params, data, like, mode))):
+        form = _form((params, data, like, mode))
+        before, y = self._outputs.get(mode.train, (None, None))
+        if form != before:
             y = specs(self._output.shapes(params, data if like is None else like, mode), count)
             self._outputs[mode.train] = form, y
         if y is not None and not is_traced(data[1:]):
@@ -84,7 +85,7 @@ def explain_non_finite(name: str, model: Model, params: Params, data: Batch, mod
     require_finite("params", params)
     if not model.by_hand:  # an outside model has nothing more to say
         return
-    tally = compiled(_tally, model)
+    tally = Compiled(_tally, model)
     for first in range(0, count_examples(name, data), EXPLAINED_TOGETHER):
         some = jax.tree.map(operator.itemgetter(slice(first, first + EXPLAINED_TOGETHER)), data)
         if not all_finite(tally(params, some, mode).sums["loss"]):

@@ -7,6 +7,7 @@ program is known by the digest of its trace, and only the latest few are kept.
 
 import itertools
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -25,6 +26,9 @@ KEPT_PROGRAMS = 8
 """How many programs of each function outlive their callers. One holds some 20 MB and several
 hundred memory maps, of which Linux allows a process 65,530."""
 
+KEPT_OBJECTS = 64
+"""How many results `kept` holds. None of them holds compiled code."""
+
 KEPT_SHAPES = 48
 """How many programs one caller holds, for arguments of different shapes."""
 
@@ -39,19 +43,20 @@ class Compiled:
     def __init__(self, function: Callable[..., Any], *settings: object) -> None:
         self._function, self._settings = function, settings
         self._programs: dict[Any, _Program] = {}
-        self._usual: _Program | None = None
+        self._habit = kept(_Habit, function, *settings)
 
     def __call__(self, *arrays: Tree) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
             return self._function(*self._settings, *arrays)
-        if usual := self._usual:
+        habit = self._habit
+        if habit.is_settled and (usual := habit.latest()) and usual.is_sealed:
             try:
                 return usual.jitted(*arrays)  # `jit` compares the arguments far faster than we can
             except _OtherArgumentsError:
                 pass
-        latest = next(reversed(self._programs.values()), None)
         program = self._program(arrays)
-        self._usual = program if program is latest and program.is_sealed else None
+        habit.is_settled = program is habit.latest()
+        habit.latest = weakref.ref(program)
         return program.run(*arrays)
 
     def shapes(self, *arrays: Tree) -> Any:
@@ -71,7 +76,7 @@ class Compiled:
         return program
 
     def _find(self, arrays: Tree, signature: Any) -> "_Program":
-        source = snapshot(self._settings)
+        source = self._habit.source or snapshot(self._settings)
         with _lock:
             candidates = [p for p in _recent[self._function] if p.signature == signature]
         candidates = [p for p in candidates if not (p.constants and p.constants.have_changed)]
@@ -88,20 +93,17 @@ class Compiled:
         return program
 
 
-def compiled(function: Callable[..., Any], *settings: object) -> Compiled:
-    """A `Compiled` for the settings as they are now."""
-    return kept(Compiled, function, *settings)
-
-
 def kept(make: Callable[..., T], *parts: object) -> T:
     """`make(*parts)`, or the very one made before, if nothing within these objects can change."""
-    made, key = _made[make, parts[0] if make is Compiled else None], tuple(map(id, parts))
-    if (found := made.get(key)) is None:
-        # The parts stay alive, so that their identities stay their own.
-        found = made[key] = parts, make(*parts) if snapshot(parts, fixed=True) else None
-        for stale in list(made)[:-KEPT_PROGRAMS]:
-            made.pop(stale, None)
-    return make(*parts) if found[1] is None else found[1]
+    key = make, *map(id, parts)
+    if found := _made.get(key):
+        return found[0]  # type: ignore[no-any-return]
+    made = make(*parts)
+    if snapshot(parts, fixed=True):
+        _made[key] = made, parts  # the parts stay alive, so that their identities stay their own
+        for stale in list(_made)[:-KEPT_OBJECTS]:
+            _made.pop(stale, None)
+    return made
 
 
 def distrust_snapshots() -> None:
@@ -123,6 +125,17 @@ def specs(tree: Tree, length: int | None = None) -> Tree:
     return jax.tree.map(spec, tree)
 
 
+class _Habit:
+    """The program that a function last ran, which is `settled` on once it has run twice in a row.
+
+    Settings that cannot change share one between all their `Compiled`s, and need one snapshot.
+    """
+
+    def __init__(self, function: Callable[..., Any], *settings: object) -> None:
+        self.source, self.is_settled = snapshot(settings, fixed=True), False
+        self.latest: Callable[[], _Program | None] = lambda: None
+
+
 class _OtherArgumentsError(Exception):
     """A sealed program was called with arguments, or under settings, that are not its own."""
 
@@ -131,7 +144,8 @@ class _Program:
     """A trace and its code. Without a digest, it serves only the objects that it came from.
 
     Attributes:
-        is_sealed: Whether `jitted` runs this trace or raises, and its custom rules are its users'.
+        is_sealed: Whether `jitted` may be called with anything, since it runs this trace or raises.
+            Once it serves a twin, that ends: the twin's custom derivatives may be others.
     """
 
     def __init__(
@@ -144,7 +158,7 @@ class _Program:
                 raise _OtherArgumentsError
             return with_automatic_axes(partial(function, *settings), *arrays)
 
-        once.__name__ = function.__name__
+        once.__name__ = once.__qualname__ = function.__name__
         self.signature, self.jitted = signature, jax.jit(once)
         self.traced, self.source = self.jitted.trace(*arrays), cast(Snapshot | None, None)
         # A caller that differentiates needs the custom rules too, which no digest covers.
@@ -172,7 +186,7 @@ class _Program:
 
 
 _recent: dict[Callable[..., Any], list[_Program]] = defaultdict(list)
-_made: dict[Any, dict[tuple[int, ...], tuple[Any, Any]]] = defaultdict(dict)
+_made: dict[Any, tuple[Any, Any]] = {}
 _lock = threading.Lock()
 
 
