@@ -38,7 +38,7 @@ class DataCheck:
         """Check the whole of the data, or else a part that is used in batches `like` this one."""
         self.model.inputs(name, data)
         count = count_examples(name, data)
-        form = _form((params, data, like, mode))
+        form = _form((params, data, like))
         before, y = self._outputs.get(mode.train, (None, None))
         if form != before:
             y = specs(self._output.shapes(params, data if like is None else like, mode), count)
