@@ -104,15 +104,15 @@ def checking(rounds: int) -> None:
 
 
 def other_costs(workloads: dict[str, Workload], rounds: int) -> None:
-    """Print memory, the effect of more data, and the time to a first epoch."""
-    memory, times = [], []
+    """Print memory, and the effect of more data."""
+    rows = []
     for name, work in workloads.items():
         ours, theirs = costs.temporaries(work)
         copies = costs.data_copies(replace(work, examples=60_000))
-        memory.append([name, ours / 1e6, theirs / 1e6, f"{ours / theirs:.2f}", f"{copies:.2f}"])
-        times.append([name, costs.first_epoch(work), spread(costs.slowdown(work, rounds))])
-    style.table(["temporaries", "jaxnet, MB", "jax.grad, MB", "ratio", "data copies"], memory)
-    style.table(["", "first epoch, s", "time per example at 10× the data"], times)
+        slowdown = spread(costs.slowdown(work, rounds))
+        rows.append([name, ours / 1e6, theirs / 1e6, f"{copies:.2f}", slowdown])
+    headers = ["jaxnet, MB", "jax.grad, MB", "data copies", "time per example at 10× the data"]
+    style.table(["temporaries", *headers], rows)
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
-"""What training costs apart from its steady pace: memory, more data and compilation."""
+"""What training costs apart from its steady pace: memory, and more data."""
 
-import time
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -39,18 +38,6 @@ def slowdown(work: Workload, rounds: int) -> np.ndarray:
     larger = replace(work, examples=examples, batch=batch)
     speeds = race({"small": with_jaxnet.fit(work), "large": with_jaxnet.fit(larger)}, rounds)
     return np.asarray(speeds["small"] / speeds["large"])
-
-
-def first_epoch(work: Workload) -> float:
-    """Seconds from nothing compiled to the end of an epoch of 60,000 examples in NumPy arrays."""
-    data = replace(work, examples=60_000).data()
-    jax.clear_caches()
-    began = time.perf_counter()
-    descent, _ = with_jaxnet.set_up(work)
-    assert isinstance(descent.objective, jn.Objective)
-    params = descent.objective.net.init(jax.random.key(0), data[0][:1])
-    jn.fit(descent, descent.init(params, jax.random.key(1)), data, epochs=1, progress=False)
-    return time.perf_counter() - began
 
 
 def temporary_bytes(f: Any, *args: Any) -> int:

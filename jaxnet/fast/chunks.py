@@ -23,8 +23,8 @@ from jaxnet.fast.table import facts
 CHUNK_BYTES = 8 * 2**20
 """About how much the input and the layers' outputs for one chunk should come to."""
 
-IMAGE_ALLOWANCE = 3
-"""An image network may have so many times more, since its twins never store most outputs."""
+IMAGE_ALLOWANCE = 1.5
+"""An image network may have so many times more, since its twins never store some outputs."""
 
 FEWEST_ROWS = 32
 """With fewer, the matmuls lose speed. One image has enough in its pixels."""
