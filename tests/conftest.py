@@ -1,3 +1,5 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +13,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """On jax 0.10, the short tests use XLA's older and quicker code generator. The long do not."""
+    if jax.__version_info__ < (0, 11) and "not ci" in config.option.markexpr:
+        os.environ["XLA_FLAGS"] = (
+            os.getenv("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+        )
 
 
 @pytest.fixture
