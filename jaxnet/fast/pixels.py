@@ -90,7 +90,7 @@ class PixelMap(NamedTuple):
 
 def swapped(images: Array) -> Array:
     """From the channels last to the batch last, or back."""
-    return apart(lambda images: images.swapaxes(0, 3), images)
+    return apart(lambda images: images.swapaxes(0, 3), images)  # type: ignore[no-any-return]
 
 
 def terms(matrix: np.ndarray) -> list[Term]:
