@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax.experimental import pallas
 
-from jaxnet.core.digest import digest, output_digests
+from jaxnet.core.programs.digest import digest, output_digests
 
 X = np.ones(3, np.float32)
 

@@ -6,15 +6,19 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core.primitives import linear_solve_p
 from jax.tree_util import SequenceKey
 
 from jaxnet.check.access.compiled import Function, Subject, settings
 from jaxnet.check.access.pullbacks import forward_mode, reverse_mode
+from jaxnet.check.attempts import Refusal, public
 from jaxnet.check.engine import check
-from jaxnet.check.programs import calls, jaxprs, names
-from jaxnet.check.programs.jaxprs import Equation, Jaxpr
-from jaxnet.check.programs.tape import Place, Step, Tape, Value, argument_names, trace
-from jaxnet.check.reports.report import Report, Row, conclude, excuse, inexact_names
+from jaxnet.check.programs import calls, jaxprs
+from jaxnet.check.programs.tape import Place, Step, Tape, Value, jaxpr_of_call
+from jaxnet.check.reports.report import Report, Row, as_inexact, conclude, inexact_names
+from jaxnet.check.verdicts.table import severity
+from jaxnet.core.programs import names, parts
+from jaxnet.core.programs.primitives import Equation, Jaxpr
 from jaxnet.core.trees import Tree, all_finite, is_inexact
 from jaxnet.core.validate import require_number
 
@@ -22,6 +26,7 @@ CALLS = 16
 """A rule in a loop is checked on at most this many evenly spaced calls, and the extreme ones."""
 
 
+@public
 def audit(
     f: Callable[..., Tree],
     *args: Tree,
@@ -51,21 +56,21 @@ def audit(
     if rtol is not None:
         require_number("rtol", rtol, least=0)
     with settings(wide=False):
-        jaxpr, arrays = trace(f, args)
+        jaxpr, arrays = jaxpr_of_call(f, args)
         rules = [names.rule_name(rule) for rule in jaxprs.rules_in(jaxpr.eqns)]
-        excused = inexact_names(inexact, [alias for name in rules for alias in _aliases(name)])
+        on_purpose = inexact_names(inexact, [alias for name in rules for alias in _aliases(name)])
         rows: list[Row] = []
         if rules:
             tape = Tape(_holds_live_rule, seed)
             results = tape.run(jaxpr, [Value(a, tape.noise(a), name=n) for n, a in arrays])
             tape.pull_back(results, tape.cotangents_for([value.array for value in results]))
-            rows = _Auditor(excused, rtol, seed).rows(tape) + list(_unreached(jaxpr, tape))
+            rows = _Auditor(on_purpose, rtol, seed).rows(tape) + list(_unreached(jaxpr, tape))
     if jaxprs.differentiates(jaxpr):
         rows.append(Row("inconclusive", "audit", hint=_USED_UP))
     nothing = Row("inconclusive", "audit", hint=_NO_GRADIENT if rules else _NO_RULES)
     held = [
         Row("inexact", "audit", leaf=name, hint=_HELD)
-        for name, leaf in zip(argument_names(f, args), jax.tree.leaves(args), strict=True)
+        for name, leaf in zip(names.argument_names(f, args), jax.tree.leaves(args), strict=True)
         if is_inexact(leaf) and name not in dict(arrays)
     ]
     return conclude((_merged(rows) or [nothing]) + held, raises)
@@ -73,7 +78,7 @@ def audit(
 
 @dataclass(frozen=True)
 class _Auditor:
-    excused: set[str]
+    on_purpose: set[str]
     rtol: float | None
     seed: int
 
@@ -87,7 +92,7 @@ class _Auditor:
             if jaxprs.is_rule(step.equation):
                 uses.setdefault((step.equation, calls.wiring(step)), []).append(step)
             elif not tape.entered[step.equation]:
-                hint = _NOT_ENTERED.format(step.equation.primitive.name)
+                hint = _NOT_ENTERED.format(step.equation.primitive)
                 rows += _unchecked([step.equation], hint)
         return [row for steps in uses.values() for row in self._rule(steps, tape)] + rows
 
@@ -95,12 +100,12 @@ class _Auditor:
         """The worst row for each operand, over a sample of calls that are wired alike."""
         name, sample = names.rule_name(steps[0].equation), _sample(steps)
         subjects = _modes(calls.alone(steps[0])[0])
-        is_excused = not self.excused.isdisjoint(_aliases(name))
+        is_on_purpose = not self.on_purpose.isdisjoint(_aliases(name))
         rows: list[Row] = []
         for step in sample:
             found = self._call(name, subjects, step, tape)
-            if is_excused:
-                found = list(map(excuse, found))
+            if is_on_purpose:
+                found = list(map(as_inexact, found))
             elif _fails(found) and (culprits := self._inside(step)):
                 hint = _HOLDS_CULPRIT.format(culprits[0].rule)
                 return [*culprits, Row("inconclusive", name, hint=hint)]
@@ -145,17 +150,17 @@ class _Auditor:
                 return check(
                     name, subject, floats, fixed, self.seed, rtol=self.rtol, received=first
                 )
-            except Exception as error:  # One rule that cannot run must not hide the others.
-                errors.append(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
+            except Refusal as refusal:  # One rule that cannot run must not hide the others.
+                errors.append(str(refusal))
         return [Row("inconclusive", name, hint=f"the rule could not be run ({errors[0]})")]
 
     def _inside(self, step: Step) -> list[Row]:
         """The wrong rules within the function of a rule that failed, which may well use them."""
         rule, operands = step.equation, [replace(value, cotangent=None) for value in step.operands]
         body = jaxprs.body(rule)
-        if rule.primitive.name == "custom_linear_solve":  # Only the matrix is differentiated.
-            body, lengths = rule.params["jaxprs"].matvec, rule.params["const_lengths"]
-            operands = operands[: lengths.matvec] + operands[sum(lengths) :]
+        if rule.primitive is linear_solve_p:  # Only the matrix is differentiated.
+            body, places = parts.matrix_of(rule)
+            operands = [operands[place] for place in places]
         if not (body and jaxprs.rules_in(body.eqns)):
             return []
         tape = Tape(_holds_live_rule, self.seed)
@@ -193,7 +198,7 @@ def _labelled(row: Row, step: Step) -> Row:
     value = step.operands[position]
     passed = (label for label, v in zip(labels, step.operands, strict=False) if v is value)
     leaf = next(filter(None, passed), value.name or jax.typeof(value.array).str_short(True))
-    first = step.equation.params.get("num_consts", 0)
+    first = parts.count_constants(step.equation)
     return replace(row, path=(SequenceKey(position - first),), leaf=leaf)
 
 
@@ -204,7 +209,7 @@ def _unreached(jaxpr: Jaxpr, tape: Tape) -> Iterator[Row]:
             yield from _unchecked([equation], _UNREACHED)
         elif tape.entered[equation]:
             programs = jaxprs.programs_in(equation)
-            if equation.params.get("branches_platforms"):  # The others are for other machines.
+            if parts.chooses_platform(equation):  # The others are for other machines.
                 programs = [p for p in programs if not tape.entered.keys().isdisjoint(p.eqns)]
             for program in programs:
                 yield from _unreached(program, tape)
@@ -216,7 +221,7 @@ def _unchecked(eqns: list[Equation], hint: str) -> list[Row]:
 
 
 def _fails(rows: list[Row]) -> bool:
-    return any(row.verdict in ("wrong", "inconclusive") for row in rows)
+    return any(row.fails for row in rows)
 
 
 def _merged(rows: list[Row]) -> list[Row]:
@@ -229,7 +234,7 @@ def _worst(rows: list[Row], key: Callable[[Row], Any]) -> list[Row]:
 
     def badness(row: Row) -> tuple[int, float]:
         blur = row.resolution / row.scale if row.scale > 0 else 0
-        return ["ok", "inexact", "inconclusive", "wrong"].index(row.verdict), blur
+        return severity(row.verdict), blur
 
     groups: dict[Any, list[Row]] = {}
     for row in rows:

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnet.check.access.compiled import Subject, optional
+from jaxnet.check.access.compiled import Subject
 from jaxnet.check.access.layout import Leaf, Vector
-from jaxnet.check.access.point import Point, RuleError, point_as_run, widest_point
+from jaxnet.check.access.point import Point, point_as_run, widest_point
+from jaxnet.check.attempts import Refusal, optional
 from jaxnet.check.finite import births_in_gradient, births_in_results
 from jaxnet.check.reports import tolerances
 from jaxnet.check.reports.hints import hint
@@ -123,16 +124,16 @@ def _obstacle(point: Point) -> str:
 
 def _rehearse(point: Point) -> None:
     """Run the rule. If it raises whatever the cotangent, that is the user's to see as it is."""
-    causes = []
+    refusals = []
     for cotangent in (point.cotangent, 0 * point.cotangent):
         try:
             point.gradient(point.compiled.rule, None, cotangent)
             return
-        except RuleError as error:
-            causes.append(error.__cause__ or error)
-    if isinstance(causes[0], jax.errors.TracerArrayConversionError):
-        causes[0].add_note("For a function and a rule that are written in NumPy, use check_rule.")
-    raise causes[0]
+        except Refusal as refusal:
+            refusals.append(refusal)
+    if isinstance(cause := refusals[0].__cause__, jax.errors.TracerArrayConversionError):
+        cause.add_note("For a function and a rule that are written in NumPy, use check_rule.")
+    raise refusals[0]
 
 
 def _with_birthplace(row: Row, point: Point) -> Row:
@@ -149,7 +150,8 @@ def _with_birthplace(row: Row, point: Point) -> Row:
             )
         else:
             births = births_in_results(lambda a: subject.pullback(a, point.fixed, dy), args)
-        return replace(row, hint=f"{row.hint}. It is born in {births[0].rule}: {births[0].hint}")
+        for first in births:
+            return replace(row, hint=f"{row.hint}. It is born in {first.rule}: {first.hint}")
     return row
 
 
@@ -167,7 +169,7 @@ def _answers(
         try:
             for leaf, answer in _ask(start, leaves, cotangent, cotangent is main):
                 answers[leaf].append(answer)
-        except RuleError as error:
+        except Refusal as error:
             refusal = (
                 f"the rule raised under the cotangent “{cotangent.name}” or a variant: {error}"
             )

@@ -1,6 +1,7 @@
 """Name the line at which a NaN or an infinity is born, and say what would cure it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,16 +9,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core, source_info_util
-from jax.extend.linear_util import wrap_init
+from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import primitives as p
 
-from jaxnet.check.access.compiled import optional, settings
-from jaxnet.check.programs import births, jaxprs, names
+from jaxnet.check.access.compiled import jit_if_faithful, settings
+from jaxnet.check.attempts import Refusal, public, users_code
+from jaxnet.check.programs import births, jaxprs
 from jaxnet.check.programs.births import Birth, Mask, not_finite
-from jaxnet.check.programs.jaxprs import Equation, Jaxpr
 from jaxnet.check.programs.operations import operation_of, pull
-from jaxnet.check.programs.tape import Place, Tape, Value, trace
+from jaxnet.check.programs.tape import Place, Tape, Value, jaxpr_of_call
 from jaxnet.check.reports.report import Report, Row, conclude
+from jaxnet.core.programs import names
+from jaxnet.core.programs.parts import with_own_lines
+from jaxnet.core.programs.primitives import Equation, Jaxpr, Trait, has
 from jaxnet.core.trees import (
     Tree,
     all_finite,
@@ -29,6 +33,7 @@ from jaxnet.core.trees import (
 )
 
 
+@public
 def check_finite(
     f: Callable[..., Tree],
     *args: Tree,
@@ -57,7 +62,7 @@ def check_finite(
         raise TypeError("a check needs values, but got tracers: call it outside jit, vmap and grad")
     name = str(getattr(f, "__name__", type(f).__name__))
     with settings(wide=False):
-        jaxpr, named = trace(f, args)
+        jaxpr, named = jaxpr_of_call(f, args)
         arrays = [array for _, array in named]
         if not (any(map(is_inexact, arrays)) and any(map(is_inexact, jaxpr.out_avals))):
             hint = "there is no gradient to check: it needs a float argument and a float result"
@@ -71,13 +76,14 @@ def check_finite(
             rows = [replace(row, hint=f"{row.hint}. {_VALUE_ONLY}") for row in rows]
         else:
             rows = [Row("ok", name, hint="every entry of the gradient is finite")]
-    excused = {inexact} if isinstance(inexact, str) else set(inexact)
+    on_purpose = {inexact} if isinstance(inexact, str) else set(inexact)
     for i, row in enumerate(rows):
-        if row.verdict == "wrong" and excused & {row.rule, row.rule.partition(" at ")[0]}:
+        if row.verdict == "wrong" and on_purpose & {row.rule, row.rule.partition(" at ")[0]}:
             rows[i] = replace(row, verdict="inexact")
     return conclude(rows, raises)
 
 
+@public
 def births_in_gradient(
     f: Callable[..., Tree], *args: Tree, cotangents: Sequence[Any] | None = None
 ) -> list[Row]:
@@ -87,17 +93,18 @@ def births_in_gradient(
     `jax.grad`, and an array random numbers.
     """
     with settings(wide=False):
-        jaxpr, named = trace(f, args)
+        jaxpr, named = jaxpr_of_call(f, args)
         if cotangents is not None:
             given = iter(cotangents)
             cotangents = [next(given) if is_inexact(kind) else None for kind in jaxpr.out_avals]
         return _in_gradient(jaxpr, named, cotangents)
 
 
+@public
 def births_in_results(f: Callable[..., Tree], *args: Tree) -> list[Row]:
     """The same for the results of `f(*args)`, such as a loss or a gradient written by hand."""
     with settings(wide=False):
-        return _in_results(*trace(f, args), None)
+        return _in_results(*jaxpr_of_call(f, args), None)
 
 
 def _differentiated(jaxpr: Jaxpr, arrays: list[Any], seed: int) -> tuple[Any, Any, list[Any]]:
@@ -106,17 +113,30 @@ def _differentiated(jaxpr: Jaxpr, arrays: list[Any], seed: int) -> tuple[Any, An
 
     def function(floats: list[Any]) -> Tree:
         copies = map(jnp.copy, combine(floats, others))  # A jit inside may donate them.
-        return partition(list(core.jaxpr_as_fun(jaxpr)(*copies)))[0]
+        return partition(list(jaxpr_as_fun(jaxpr)(*copies)))[0]
 
-    results = function(floats)
-    cotangents = tape.cotangents_for(results)
+    def backward(floats: list[Any]) -> Tree:
+        return jax.vjp(function, floats)[1](cotangents)
+
+    def forward(floats: list[Any]) -> Tree:
+        return jax.jvp(function, [floats], [tangents])[1]
+
+    results = users_code()(function)(floats)
+    cotangents, tangents = tape.cotangents_for(results), list(map(tape.noise, floats))
     try:
-        return results, jax.vjp(function, floats)[1](cotangents), cotangents
-    except ValueError:  # Some things, such as a while loop, allow only forward mode.
-        with optional("forward mode"):
-            tangents = list(map(tape.noise, floats))
-            return results, jax.jvp(function, [floats], [tangents])[1], cotangents
+        return results, _one_at_a_time(backward, floats), cotangents
+    except Refusal as refusal:
+        if isinstance(refusal.__cause__, ValueError):  # a while loop allows only forward mode
+            with suppress(Refusal):
+                return results, _one_at_a_time(forward, floats), cotangents
         raise
+
+
+def _one_at_a_time(function: Callable[..., Tree], floats: list[Any]) -> Tree:
+    """The results of a new trace, uncompiled, since the compiler may simplify a NaN away."""
+    untraced, jaxpr = jit_if_faithful(function, floats)
+    with users_code():
+        return jaxpr_as_fun(jaxpr)(*jax.tree.leaves(floats)) if jaxpr else untraced(floats)
 
 
 def _enters(equation: Equation, is_live: bool) -> bool:
@@ -166,32 +186,19 @@ def _inside(birth: Birth) -> list[Row]:
         return []
     if not birth.in_slope:
         return _in_results(
-            *trace(step.operation.run, tuple(step.arrays)), birth.entries, step.place
+            *jaxpr_of_call(step.operation.run, tuple(step.arrays)), birth.entries, step.place
         )
     live = [value.tangent for value in step.operands]
     received = [births.cleaned(value.cotangent) for value in step.results]
-    backward = partial(pull, operation_of(_with_own_lines(rule), None))
-    return _in_results(*trace(lambda: backward(step.arrays, live, received), ()), None, step.place)
-
-
-def _with_own_lines(rule: Equation) -> Equation:
-    """A rule whose backward pass is filed under its own lines. JAX uses the line of the call."""
-    if (backward := rule.params.get("bwd")) is None:
-        return rule
-    no_traceback: Any = ()  # None would keep the one that is in force.
-
-    def relocated(*arguments: Any) -> Any:
-        with source_info_util.user_context(no_traceback):
-            return backward.call_wrapped(*arguments)
-
-    return rule.replace(
-        params=rule.params | {"bwd": wrap_init(relocated, debug_info=backward.debug_info)}
+    backward = partial(pull, operation_of(with_own_lines(rule), None))
+    return _in_results(
+        *jaxpr_of_call(lambda: backward(step.arrays, live, received), ()), None, step.place
     )
 
 
 def _row(birth: Birth, is_hidden: bool) -> Row:
     step, frame = birth.step, names.user_frame(birth.step.place.calls)
-    operation = step.equation.primitive.name
+    operation = str(step.equation.primitive)
     rule = f"{operation} at {frame}" if frame else operation
     if jaxprs.is_rule(step.equation):
         operation = (name := names.rule_name(step.equation)).partition(" at ")[0]
@@ -218,7 +225,7 @@ def _row(birth: Birth, is_hidden: bool) -> Row:
         what += f", in iteration {iteration} of the loop" + " around that" * (i > 0)
     if birth.given:
         cure = _GIVEN.format(birth.given.name or "a constant")
-    cure = cure or _cure(operation, operands, value, is_hidden)
+    cure = cure or _cure(step.equation.primitive, operands, value, is_hidden)
     text = f"in `{frame.text.strip()}`, " if frame and frame.text else ""
     hint = text + what + (f". {cure}" if cure else "")
     return Row(
@@ -228,7 +235,7 @@ def _row(birth: Birth, is_hidden: bool) -> Row:
 
 def _entry(array: Any, shape: tuple[int, ...], index: tuple[int, ...], equation: Equation) -> Any:
     """An operand's number at an entry of the result, or None if it has no single one."""
-    mixes = equation.primitive.name.startswith(_MIXING)
+    mixes = has(equation, Trait.MIXES)
     lines_up = np.ndim(array) == len(shape) and all(
         n in (1, m) for n, m in zip(np.shape(array), shape, strict=True)
     )
@@ -239,44 +246,27 @@ def _entry(array: Any, shape: tuple[int, ...], index: tuple[int, ...], equation:
     return np.broadcast_to(array, shape)[index].item()
 
 
-def _cure(operation: str, operands: list[Any], value: Any, is_hidden: bool) -> str:
+def _cure(operation: Any, operands: list[Any], value: Any, is_hidden: bool) -> str:
     """What mends a pattern that is known, or else nothing."""
     first, last = operands[0], operands[-1]
-    if operation == "sub" and first == last == -np.inf:
+    if operation is p.sub_p and first == last == -np.inf:
         return _EMPTY_SOFTMAX
-    if operation in _GROWING and np.isinf(value) and 0 not in operands:
+    if operation in (*_GROWING, p.convert_element_type_p) and np.isinf(value) and 0 not in operands:
         return _OVERFLOW_THEN_MASK if is_hidden else _OVERFLOW
     if is_hidden:
         return _HIDDEN_BRANCH
-    if operation in ("sqrt", "rsqrt", "cbrt", "pow") and first == 0:
+    if operation in (p.sqrt_p, p.rsqrt_p, p.cbrt_p, p.pow_p) and first == 0:
         return _ROOT_AT_ZERO
-    if operation == "log" and first == 0:
+    if operation is p.log_p and first == 0:
         return _LOG_OF_ZERO
-    if operation == "div" and last == 0:
+    if operation is p.div_p and last == 0:
         return _DIVISION_BY_ZERO
-    if operation in ("acos", "asin", "atanh", "acosh") and first is not None:
+    if operation in (p.acos_p, p.asin_p, p.atanh_p, p.acosh_p) and first is not None:
         return _EDGE
     return ""
 
 
-_MIXING = (
-    "dot",
-    "conv_",
-    "cum",
-    "reduce_w",
-    "eig",
-    "svd",
-    "cholesky",
-    "qr",
-    "lu",
-    "tri",
-    "fft",
-    "custom_l",
-    "pallas",
-)
-"""Operations whose result may be shaped like an operand, though each entry draws on many."""
-
-_GROWING = ("exp", "exp2", "expm1", "sinh", "cosh", "pow", "square", "mul", "convert_element_type")
+_GROWING = p.exp_p, p.exp2_p, p.expm1_p, p.sinh_p, p.cosh_p, p.pow_p, p.square_p, p.mul_p
 
 _EMPTY_SOFTMAX = (
     "This is a softmax over nothing, since a whole row is masked with −inf. Give such a row finite "

@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from jax.tree_util import keystr
 
 from jaxnet.check.access import pytorch
-from jaxnet.check.access.compiled import optional
 from jaxnet.check.access.pullbacks import (
     Task,
     as_called,
@@ -19,11 +19,13 @@ from jaxnet.check.access.pullbacks import (
     reverse_mode,
     scalar_function,
 )
+from jaxnet.check.attempts import public
 from jaxnet.check.engine import check
-from jaxnet.check.reports.report import Report, Row, conclude, excuse, inexact_names
+from jaxnet.check.reports.report import Report, Row, as_inexact, conclude, inexact_names
 from jaxnet.core.trees import Tree, combine, gradients_for, partition
 
 
+@public
 def check_grad(
     f: Callable[[Tree], Any],
     grad_f: Callable[[Tree], Tree],
@@ -61,6 +63,7 @@ def check_grad(
     )
 
 
+@public
 def check_vjp(
     f: Callable[..., Tree],
     *args: Tree,
@@ -97,6 +100,7 @@ def check_vjp(
     return conclude(_rows(f, name_of(f), args, tasks, rtol, inexact, seed), raises)
 
 
+@public
 def check_jvp(
     f: Callable[..., Tree],
     *args: Tree,
@@ -119,6 +123,7 @@ def check_jvp(
     return conclude(_rows(f, name_of(f), args, tasks, rtol, inexact, seed), raises)
 
 
+@public
 def check_rule(
     forward: Callable[..., Tree],
     backward: Callable[..., Tree],
@@ -148,7 +153,7 @@ def name_of(f: Callable[..., Any]) -> str:
 def parameter_names(f: Callable[..., Any], count: int) -> list[str]:
     """The names of a function's first parameters, or `args[i]` for those that have none."""
     names: list[str] = []
-    with optional("the parameters' names"):  # compiled code has no signature
+    with suppress(TypeError, ValueError):  # compiled code has no signature
         owner = getattr(f, "__self__", f)
         is_torch = type(owner).__module__.startswith("torch.") or hasattr(owner, "named_buffers")
         parameters = inspect.signature(getattr(owner, "forward", f) if is_torch else f).parameters
@@ -188,6 +193,6 @@ def _labelled(
     names = inexact_names(inexact, [name for aliases in known for name in aliases if name])
     rows = [replace(row, leaf=aliases[1]) for row, aliases in zip(rows, known, strict=True)]
     return [
-        excuse(row) if names.intersection(aliases) else row
+        as_inexact(row) if names.intersection(aliases) else row
         for row, aliases in zip(rows, known, strict=True)
     ]

@@ -12,9 +12,11 @@ from jax.tree_util import DictKey, keystr
 
 from jaxnet.check.access.compiled import Subject, settings
 from jaxnet.check.access.pullbacks import of_gradient
-from jaxnet.check.access.running import traced
+from jaxnet.check.attempts import public
 from jaxnet.check.engine import check
-from jaxnet.check.reports.report import Report, Row, conclude, excuse, inexact_names
+from jaxnet.check.programs.running import jitted
+from jaxnet.check.reports.report import Report, Row, as_inexact, conclude, inexact_names
+from jaxnet.check.verdicts.table import severity
 from jaxnet.core.arrays import as_arrays
 from jaxnet.core.autodiff import uses_autodiff
 from jaxnet.core.chain import Chain
@@ -22,7 +24,6 @@ from jaxnet.core.layer import (
     Layer,
     Mode,
     Params,
-    is_builtin,
     join,
     require_layer,
     run_backward,
@@ -42,6 +43,7 @@ SAMPLED_CALLS = 3
 around it covers the others, and only if that is not ok are they checked one by one."""
 
 
+@public
 def check_layer(
     layer: Layer,
     params: Params,
@@ -75,10 +77,13 @@ def check_layer(
     require_layer("layer", layer)
     mode = mode or training_mode(layer, params, seed)
     judge = functools.partial(_check, seed=seed, rtol=rtol)
-    rows, _ = _layer_rows(layer, params, as_arrays("x", x), mode, _excused(inexact, layer), judge)
+    rows, _ = _layer_rows(
+        layer, params, as_arrays("x", x), mode, _inexact_rules(inexact, layer), judge
+    )
     return conclude(rows or [Row("inconclusive", "network", hint=_NOTHING)], raises)
 
 
+@public
 def check_objective(
     objective: Objective,
     params: Params,
@@ -104,9 +109,9 @@ def check_objective(
     net, loss, (x, target, weights) = objective.net, objective.loss, unpack(batch)
     batch = (x, target) if weights is None else (x, target, weights)
     mode = mode or training_mode(net, params, seed)
-    excused = _excused(inexact, net, snake_name(loss))
+    on_purpose = _inexact_rules(inexact, net, snake_name(loss))
     judge = functools.partial(_check, seed=seed, rtol=rtol)
-    rows, y = _layer_rows(net, params, x, mode, excused, judge)
+    rows, y = _layer_rows(net, params, x, mode, on_purpose, judge)
 
     require_rows(x, y)
     if weights is not None:
@@ -114,27 +119,27 @@ def check_objective(
     loss.check_target(y, target)
     if not np.isfinite(_run(lambda *args: run_loss(loss, *args)[0], y, target)).all():
         run_loss(loss, y, target)  # outside jit, where a bad output can raise
-    for row in judge(snake_name(loss), _compiled(_loss_subject, loss), y, target, _length(y)):
+    for row in judge(snake_name(loss), _loss_subject(loss), y, target, _length(y)):
         row = replace(row, leaf="y" + row.leaf)
-        rows.append(excuse(row) if row.rule in excused else row)
+        rows.append(as_inexact(row) if row.rule in on_purpose else row)
     if any(map(is_inexact, jax.tree.leaves(params))):
         if objective.l2:
-            subject = _compiled(_penalty_subject, objective)
+            subject = _penalty_subject(objective)
             rows += _by_path(judge("penalty", subject, params, ()))
         if _all_sound(rows):
-            subject = _compiled(objective_subject, objective)
+            subject = objective_subject(objective)
             whole = judge("objective", subject, params, (batch, mode), _length(x))
             rows += _end_to_end(_by_path(whole), rows)
     return conclude(rows, raises)
 
 
 def _layer_rows(
-    net: Layer, params: Params, x: Tree, mode: Mode, excused: set[str], judge: Callable[..., Any]
+    net: Layer, params: Params, x: Tree, mode: Mode, on_purpose: set[str], judge: Callable[..., Any]
 ) -> tuple[list[Row], Tree]:
     """The rows of every layer that has floats to check, and the network's output."""
     with settings(wide=False):
         seen = _run(functools.partial(visits, net), params, x, mode)
-    return _Inspection(seen, excused, judge, _length(x)).rows("", net), seen[""][0].output
+    return _Inspection(seen, on_purpose, judge, _length(x)).rows("", net), seen[""][0].output
 
 
 @dataclass(frozen=True)
@@ -142,7 +147,7 @@ class _Inspection:
     """The checks of a network's layers, each at the arguments that it was `seen` to get."""
 
     seen: dict[str, list[Visit]]
-    excused: set[str]
+    on_purpose: set[str]
     judge: Callable[..., list[Row]]
     batch_size: int | None
 
@@ -165,7 +170,7 @@ class _Inspection:
     def _own_rows(self, path: str, layer: Layer, every_call: bool) -> list[Row]:
         """For each leaf, its worst row among the layer's calls."""
         name, calls = _name(path, layer), self._calls(path)
-        subject = _compiled(_layer_subject, layer)
+        subject = _layer_subject(layer)
         if not every_call and len(calls) > SAMPLED_CALLS:
             calls = [calls[i] for i in np.linspace(0, len(calls) - 1, SAMPLED_CALLS, dtype=int)]
         worst: dict[str, Row] = {}
@@ -175,8 +180,10 @@ class _Inspection:
             if all(jax.tree.leaves(partition(part)[0]) for part in (args, call.output)):
                 for row in self.judge(name, subject, args, call.mode, self.batch_size):
                     row = _input_row(row, self._prefix(path))
-                    worst[row.leaf] = max(row, worst.get(row.leaf, row), key=_severity)
-        rows = [excuse(row) if name in self.excused else row for row in worst.values()]
+                    worst[row.leaf] = max(
+                        row, worst.get(row.leaf, row), key=lambda r: severity(r.verdict)
+                    )
+        rows = [as_inexact(row) if name in self.on_purpose else row for row in worst.values()]
         note = _BY_AUTODIFF if uses_autodiff(layer) else ""
         return [replace(row, hint=row.hint or note) for row in rows]
 
@@ -208,31 +215,8 @@ def _check(
     return check(name, subject, floats, fixed, seed, batch_size, rtol=rtol)
 
 
-def _compiled(build: Callable[[Any], Any], thing: Any) -> Any:
-    """`build(thing)`, reused only if it is made of jaxnet's own classes, with the same methods.
-
-    A user's rule may call anything, and a check must not answer for code that has since changed.
-    """
-    parts = _parts(thing)
-    if not all(map(is_builtin, parts)):
-        return build(thing)
-    rules = [getattr(type(part), name, None) for part in parts for name in ("forward", "backward")]
-    return _cached(build, thing, tuple(rules))
-
-
-def _parts(thing: Any) -> list[Any]:
-    if isinstance(thing, Objective):
-        return [thing, thing.loss, *_parts(thing.net)]
-    return list(walk(thing).values()) if isinstance(thing, Layer) else [thing]
-
-
-@functools.lru_cache(maxsize=64)
-def _cached(build: Callable[[Any], Any], thing: Any, rules: Any) -> Any:
-    return build(thing)
-
-
 def _run(function: Callable[..., Tree], *args: Tree) -> Tree:
-    return traced(function, *args)[0](*args)
+    return jitted(function, *args)[0](*args)
 
 
 def _layer_subject(layer: Layer) -> Subject:
@@ -297,22 +281,18 @@ def _by_path(rows: list[Row]) -> list[Row]:
 
 def _end_to_end(whole: list[Row], parts: list[Row]) -> list[Row]:
     """Rows for a whole, which is inexact if any of its parts is."""
-    return list(map(excuse, whole)) if any(row.verdict == "inexact" for row in parts) else whole
+    return list(map(as_inexact, whole)) if any(row.verdict == "inexact" for row in parts) else whole
 
 
 def _all_sound(rows: list[Row]) -> bool:
-    return all(row.verdict in ("ok", "inexact") for row in rows)
-
-
-def _severity(row: Row) -> int:
-    return ("ok", "inconclusive", "wrong").index(row.verdict)
+    return not any(row.fails for row in rows)
 
 
 def _name(path: str, layer: Layer) -> str:
     return path or ("network" if layer.named_children() else snake_name(layer))
 
 
-def _excused(inexact: Iterable[str], net: Layer, *others: str) -> set[str]:
+def _inexact_rules(inexact: Iterable[str], net: Layer, *others: str) -> set[str]:
     """The rules that `inexact` names, directly or by a block that holds them."""
     known = [*(_name(path, layer) for path, layer in walk(net).items()), *others]
     blocks = tuple(f"{name}/" for name in inexact_names(inexact, known))

@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.check.access.compiled import Function, Program, settings, trace
+from jaxnet.check.access.compiled import Function, Program, jit_if_faithful, settings
 from jaxnet.check.access.layout import Leaf, Vector
 from jaxnet.check.access.point import Point, point_as_run, widest_point
 from jaxnet.check.access.pullbacks import as_called, reverse_mode, scalar_function
+from jaxnet.check.attempts import public
 from jaxnet.check.engine import PATIENCE
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.slopes import ladder
+from jaxnet.core.programs.primitives import Trait
 from jaxnet.core.progress import progress_bar
 from jaxnet.core.trees import Tree, float_info, is_traced, partition, refill
 
@@ -35,6 +37,7 @@ class NumericalEstimate(NamedTuple):
     step: Tree
 
 
+@public
 def numerical_grad(
     f: Callable[[Tree], Any], params: Tree, *, eps: float | Array | None = None, sides: int = 2
 ) -> Tree:
@@ -80,6 +83,7 @@ def numerical_grad(
         return refill(floats, [slope(which, report) for which in range(len(leaves))])
 
 
+@public
 def numerical_estimate(f: Callable[[Tree], Any], params: Tree) -> NumericalEstimate:
     """`numerical_grad`'s default estimate, with each entry's error bound and chosen step.
 
@@ -121,7 +125,7 @@ def _like(slope: Any, leaf: Any) -> Any:
 
 def _evaluator(function: Function, floats: Tree) -> Callable[..., Any]:
     """`(leaves, which, entries, values) ->` the function with one entry of one leaf set to each."""
-    _, jaxpr = trace(function, floats, None)
+    _, jaxpr = jit_if_faithful(function, floats, None)
 
     def with_leaf(leaves: list[Any], which: int, flat: Any) -> Any:
         changed = [*leaves[:which], flat.reshape(np.shape(leaves[which])), *leaves[which + 1 :]]
@@ -138,11 +142,12 @@ def _evaluator(function: Function, floats: Tree) -> Callable[..., Any]:
     @partial(jax.jit, static_argnums=1)
     def compiled(leaves: list[Array], which: int, entries: Array, values: Array) -> Any:
         flat = leaves[which].ravel()
+        is_foreign = jaxprs.holds(jaxpr, Trait.RAW_BUFFERS | Trait.KERNEL)
         batch = min(16, _BATCH_ENTRIES // max(flat.size, 1))
         return lax.map(
             lambda pair: with_leaf(leaves, which, flat.at[pair[0]].set(pair[1])),
             (entries, values),
-            batch_size=batch if batch > 1 and not jaxprs.calls_foreign_code(jaxpr) else None,
+            batch_size=batch if batch > 1 and not is_foreign else None,
         )
 
     return in_python if jaxpr is None else compiled

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxnet.check.attempts import public
 from jaxnet.check.engine import PATIENCE
 from jaxnet.check.functions import name_of
 from jaxnet.check.hunting import shapes, values
@@ -18,6 +19,7 @@ from jaxnet.check.hunting.source import source_of
 from jaxnet.check.hunting.target import Settings, Target, holds, varies
 from jaxnet.check.hunting.values import Arrays, Candidate
 from jaxnet.check.reports.report import Report, Row, conclude
+from jaxnet.check.verdicts.table import Verdict
 from jaxnet.core.layer import Layer
 from jaxnet.core.progress import progress_bar
 from jaxnet.core.trees import Tree
@@ -34,6 +36,7 @@ MEMBERS = 3
 """The length of the axis that `vmap` is tried over."""
 
 
+@public
 def search(
     f: Any,
     *args: Tree,
@@ -119,21 +122,26 @@ def search(
             ):
                 return conclude(_found(mapped, report, mapped.args, "only under vmap"), raises)
 
-    outside = tried.pop(_OUTSIDE, 0)
-    kinds = ", ".join(f"{kind} ({count})" for kind, count in tried.items() if count)
-    jitted = ", all under jit" if target.programs else ""
-    hint = f"no fault was found at {tried.total()} points{jitted}: {kinds}"
-    hint += f". Another {outside} lay outside the domain" * bool(outside)
-    verdict = Row(
-        "ok" if tried.total() > FEWEST_INSIDE * outside else "inconclusive", name, hint=hint
-    )
-    return conclude([*start.rows, verdict], raises)
+    return conclude([*start.rows, _summary(name, tried, bool(target.programs))], raises)
 
 
 def _convicts(target: Target, arrays: Arrays, kind: str, tried: Counter[str]) -> bool:
-    outlook = target.screen(arrays)
-    tried[_OUTSIDE if outlook == "outside" else kind] += 1
-    return outlook == "suspect" and target.is_wrong(arrays)
+    """Whether the rule is wrong here. A point that is cleared is counted under its `kind`."""
+    outcome: str = target.screen(arrays)
+    outcome = target.judge(arrays) if outcome == "suspect" else outcome
+    tried[outcome if outcome in _NOT_JUDGED else kind] += 1
+    return outcome == "wrong"
+
+
+def _summary(name: str, tried: Counter[str], is_jitted: bool) -> Row:
+    """The row of a search that found nothing. It passes only if it could judge its points."""
+    left = {outcome: tried.pop(outcome, 0) for outcome in _NOT_JUDGED}
+    kinds = ", ".join(f"{kind} ({count})" for kind, count in tried.items())
+    hint = f"no fault was found at {tried.total()} points{', all under jit' * is_jitted}: {kinds}"
+    others = [_NOT_JUDGED[outcome].format(count) for outcome, count in left.items() if count]
+    passes = tried.total() > max(FEWEST_INSIDE * left["outside"], left["inconclusive"])
+    verdict: Verdict = "ok" if passes and not left["failed"] else "inconclusive"
+    return Row(verdict, name, hint=". ".join([hint, *others]))
 
 
 def _shrunk(target: Target, candidate: Candidate, free: list[shapes.Dimension]) -> Report | None:
@@ -190,4 +198,9 @@ def _found(target: Target, report: Report, args: Any, when: str) -> Report:
 
 
 _ORDINARY = "at the example itself"
-_OUTSIDE = "outside"
+_NOT_JUDGED = {
+    "outside": "Another {} lay outside the domain",
+    "inconclusive": "At another {} the check was inconclusive",
+    "failed": "At another {} the function has a value, but its gradient could not be checked. If "
+    "they do not matter, leave them out with where=",
+}

@@ -1,7 +1,6 @@
 """What a layer is, and how its two rules are called."""
 
 import dataclasses
-import functools
 import re
 import zlib
 from abc import abstractmethod
@@ -15,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxnet.core.arrays import as_arrays
-from jaxnet.core.quick import quick_jit
+from jaxnet.core.programs.jitted import Jitted
 from jaxnet.core.trees import Tree, gradients_for, is_inexact, mismatch
 from jaxnet.core.validate import Description, add_an_axis, printable
 
@@ -28,10 +27,7 @@ Output: TypeAlias = Literal["scores", "probabilities", "distribution"]
 
 def child_key(key: Array, name: str) -> Array:
     """A key that depends on a child's name, so that adding a layer leaves the others alone."""
-    return _fold_in(key, np.uint32(zlib.crc32(name.encode())))  # type: ignore[no-any-return]
-
-
-_fold_in = quick_jit(jax.random.fold_in)
+    return Jitted(jax.random.fold_in, quick=True)(key, np.uint32(zlib.crc32(name.encode())))  # type: ignore[no-any-return]
 
 
 @jax.tree_util.register_dataclass
@@ -95,9 +91,7 @@ class Layer(metaclass=Description):
         """Raise a `LayerError` unless `params` is shaped like what `init` makes for `x`."""
         if type(self).init is Layer.init:  # no `init` to go by
             return
-        leaves, structure = jax.tree.flatten(x)
-        specs = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-        if problem := mismatch("params", params, _expected_params(self, structure, specs)):
+        if problem := mismatch("params", params, Jitted(_fresh_params, self).shapes(x)):
             shape = jax.tree.map(jnp.shape, x)
             raise LayerError(self, f"{problem} for an input of shape {shape}{add_an_axis(x)}")
 
@@ -224,9 +218,8 @@ def run_backward(
     return _gradient(layer, "dparams", dparams, params), _gradient(layer, "dx", dx, x)
 
 
-@functools.lru_cache(maxsize=1024)
-def _expected_params(layer: Layer, structure: Any, specs: tuple[Any, ...]) -> Params:
-    return jax.eval_shape(lambda x: layer.init(jax.random.key(0), x), structure.unflatten(specs))
+def _fresh_params(layer: Layer, x: Tree) -> Params:
+    return layer.init(jax.random.key(0), x)
 
 
 def require_pair(layer: Layer, rule: str, expected: str, result: Any) -> tuple[Any, Any]:

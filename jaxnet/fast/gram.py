@@ -17,10 +17,12 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.extend.core.primitives import mul_p
 from jax.tree_util import DictKey
 
 from jaxnet.core.chain import Chain
 from jaxnet.core.layer import Layer, Mode, Params
+from jaxnet.core.programs.walk import dependence
 from jaxnet.core.trees import Tree, is_array
 from jaxnet.layers.dense import Dense, Flatten
 
@@ -135,13 +137,12 @@ def _only_scales(jaxpr: Any, count: int, ignored: int) -> bool:
 
     Nothing else may depend on those inputs, nor on the `ignored` ones that follow them.
     """
-    inputs = jaxpr.jaxpr.invars[: count + ignored]
-    origins = {id(variable): position for position, variable in enumerate(inputs)}
-    for equation in jaxpr.eqns:
-        if used := [origins[id(atom)] for atom in equation.invars if id(atom) in origins]:
-            factors = [atom.aval.shape for atom in equation.invars if id(atom) not in origins]
-            if equation.primitive.name != "mul" or factors != [()]:
-                return False
-            origins[id(equation.outvars[0])] = used[0]
-    results = [origins.get(id(atom)) for atom in jaxpr.jaxpr.outvars]
-    return results == [*range(count), *[None] * (len(results) - count)]
+    found, watched = dependence(jaxpr), frozenset(range(count + ignored))
+    for equation, sources in found.operands.items():
+        factors = [
+            a.aval.shape for a, s in zip(equation.invars, sources, strict=True) if not s & watched
+        ]
+        if len(factors) < len(sources) and not (equation.primitive is mul_p and factors == [()]):
+            return False
+    origins = [set(sources & watched) for sources in found.results]
+    return origins == [{i} if i < count else set() for i in range(len(origins))]

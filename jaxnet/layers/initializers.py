@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.core.quick import quick_jit
+from jaxnet.core.programs.jitted import Jitted
 from jaxnet.core.trees import is_array
 from jaxnet.core.validate import require_number
 
@@ -49,8 +48,10 @@ ZEROS: Initializer = jax.nn.initializers.zeros
 LARGEST_QUICK_DRAW = 2**20
 """Up to so many numbers, optimising the code that draws them takes longer than it saves."""
 
-two_keys = quick_jit(lambda key: tuple(jax.random.split(key)))
-"""One key for the weights and one for the bias."""
+
+def two_keys(key: Array) -> tuple[Array, Array]:
+    """One key for the weights and one for the bias."""
+    return Jitted(lambda key: tuple(jax.random.split(key)), quick=True)(key)  # type: ignore[no-any-return]
 
 
 def symmetric_uniform(delta: float | Array) -> Initializer:
@@ -67,15 +68,15 @@ def _uniform(delta: float, key: Array, shape: Sequence[int], dtype: Any) -> Arra
     wide = jnp.promote_types(dtype, jnp.float32)
     # A draw with four axes takes seconds to compile, and gives the same numbers as a flat one.
     size = math.prod(shape)
-    unit = (_quick_draw if size <= LARGEST_QUICK_DRAW else jax.random.uniform)(key, (size,), wide)
-    return _stretched(unit, -delta, delta, tuple(shape), dtype)  # type: ignore[no-any-return]
+    unit = Jitted(_draw, size, wide, quick=size <= LARGEST_QUICK_DRAW)(key)
+    return Jitted(_stretched, tuple(shape), dtype)(unit, -delta, delta)  # type: ignore[no-any-return]
 
 
-@partial(jax.jit, static_argnums=(3, 4))
-def _stretched(unit: Array, low: Any, high: Any, shape: tuple[int, ...], dtype: Any) -> Array:
+def _draw(size: int, dtype: Any, key: Array) -> Array:
+    return jax.random.uniform(key, (size,), dtype)
+
+
+def _stretched(shape: tuple[int, ...], dtype: Any, unit: Array, low: Any, high: Any) -> Array:
     """The last step of `jax.random.uniform`, which is the only one that rounds."""
     low, high = jnp.asarray(low, unit.dtype), jnp.asarray(high, unit.dtype)
     return jnp.maximum(low, unit * (high - low) + low).reshape(shape).astype(dtype)
-
-
-_quick_draw = quick_jit(jax.random.uniform, 1, 2)

@@ -12,6 +12,7 @@ from jax.tree_util import keystr
 
 from jaxnet.core.arrays import as_batch
 from jaxnet.core.layer import Params
+from jaxnet.core.programs.jitted import Jitted
 from jaxnet.core.trees import Tree, cast_like, is_inexact
 from jaxnet.core.validate import count_examples, require_count, require_finite
 from jaxnet.objective import Batch
@@ -19,7 +20,6 @@ from jaxnet.train import optimizers
 from jaxnet.train.data.checks import DataCheck
 from jaxnet.train.devices.mesh import is_key
 from jaxnet.train.models import AnyObjective, as_model
-from jaxnet.train.programs.cache import Compiled
 from jaxnet.train.run import Run
 from jaxnet.train.steps import Plan, take_epoch, update
 
@@ -88,9 +88,9 @@ class Descent:
         return epoch(run, _checked(check, "data", run, data))  # type: ignore[no-any-return]
 
     @cached_property
-    def _compiled(self) -> tuple[DataCheck, Compiled, Compiled]:
+    def _compiled(self) -> tuple[DataCheck, Jitted, Jitted]:
         plan = Plan(as_model(self.objective), self.optimizer, self.batch_size)
-        return DataCheck(plan.model), Compiled(_step, plan), Compiled(_epoch, plan)
+        return DataCheck(plan.model), Jitted(_step, plan), Jitted(_epoch, plan)
 
 
 def require_run(run: Run) -> None:

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxnet.check.finite import births_in_gradient, births_in_results
 from jaxnet.core.batches import count_rows
 from jaxnet.core.layer import Mode, Params
+from jaxnet.core.programs.jitted import Jitted
 from jaxnet.core.trees import Tree, all_finite
 from jaxnet.objective import Batch
 from jaxnet.train.data.checks import explain_non_finite, may_be_non_finite, require_finite_inputs
@@ -19,7 +20,6 @@ from jaxnet.train.data.source import Source
 from jaxnet.train.errors import Diagnosis
 from jaxnet.train.evaluate import BATCH_SIZE
 from jaxnet.train.models import Model
-from jaxnet.train.programs.cache import Compiled
 from jaxnet.train.run import Progress, Run
 from jaxnet.train.steps import Plan, is_sound, step_mode, update
 
@@ -52,7 +52,7 @@ def diagnose(
         return None
     model, run, batch, mode = plan.model, failure.before, failure.batch, step_mode(failure.before)
     _blame_data(model, run, batch, source)
-    outcome = Compiled(_loss_and_gradient, model)
+    outcome = Jitted(_loss_and_gradient, model)
     loss, grads = outcome(run.params, batch, mode)
     at_start = outcome(start.params, batch, mode)
     step = int(run.step) + 1
@@ -87,7 +87,7 @@ def diagnose(
 
 
 def _first_failure(plan: Plan, last: Progress, source: Source, skips: bool) -> _Failure | None:
-    step, run = Compiled(_step, plan), last.run
+    step, run = Jitted(_step, plan), last.run
     last_loss = float(last.history.loss[-1]) if len(last.history.loss) else 0.0
     for batch, rows in _batches(plan, run, source):
         after, loss, sound = step(run, batch)
@@ -120,14 +120,14 @@ def _blame_data(model: Model, run: Run, batch: Batch, source: Source) -> None:
 def _culprits(model: Model, params: Params, batch: Batch, mode: Mode) -> np.ndarray:
     """The places in the batch of the examples that are not finite on their own."""
     try:
-        return np.flatnonzero(~np.asarray(Compiled(_finite_alone, model)(params, batch, mode)))
+        return np.flatnonzero(~np.asarray(Jitted(_finite_alone, model)(params, batch, mode)))
     except (TypeError, ValueError):  # the model is written for batches of one size
         return np.zeros(0, int)
 
 
 def _layer(model: Model, params: Params, batch: Batch, mode: Mode, cause: str) -> str | None:
     """The first layer whose output is not finite, or else the last whose gradients are not."""
-    layers = Compiled(_finite_by_layer, model)(params, batch, mode)
+    layers = Jitted(_finite_by_layer, model)(params, batch, mode)
     if cause == "loss":
         return next((name for name, (forward, _, _) in layers.items() if not forward), None)
     born = (name for name, (_, came, went) in reversed(layers.items()) if came and not went)

@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from jaxnet.core.arrays import as_arrays
 from jaxnet.core.batches import count_rows, scan_batches, slice_rows
 from jaxnet.core.layer import Layer, Mode, Params
+from jaxnet.core.programs.jitted import Jitted
 from jaxnet.core.trees import Tree, is_inexact
 from jaxnet.core.validate import count_examples, require_count, require_finite
 from jaxnet.fast.choose import fastest_output
@@ -34,7 +35,6 @@ from jaxnet.train.devices.mesh import from_mesh, keep_whole, split_rows, to_mesh
 from jaxnet.train.devices.processes import Processes
 from jaxnet.train.metrics import Metric, Tally
 from jaxnet.train.models import AnyObjective, Model, as_model
-from jaxnet.train.programs.cache import Compiled
 from jaxnet.train.run import Run
 
 BATCH_SIZE = 256
@@ -61,7 +61,7 @@ def predict(
     if mode is not None and not isinstance(net, Layer):
         raise TypeError("mode goes with a jaxnet layer, but net is a function of (params, x)")
     params, mode = _opened(run, mode)
-    source, outputs = Arrays("x", as_arrays("x", x)), Compiled(_outputs, net, batch_size)
+    source, outputs = Arrays("x", as_arrays("x", x)), Jitted(_outputs, net, batch_size)
     first, parts = 0, []
     for part, _ in source.parts(batch_size, 0):
         count = source.count if source.fits else count_examples("x", part)
@@ -130,7 +130,7 @@ class Evaluation:
 
     def __init__(self, model: Model, source: Source, size: int, mesh: Mesh | None = None) -> None:
         self._model, self._source, self._size, self._mesh = model, source, size, mesh
-        self._compiled: dict[int, Compiled] = {}
+        self._compiled: dict[int, Jitted] = {}
         self.resident: Batch = None
 
     def settle(self) -> None:
@@ -166,7 +166,7 @@ class Evaluation:
         self, params: Params, part: Batch, size: int, mode: Mode, first: Any
     ) -> tuple[Tally, dict[str, Any]]:
         if size not in self._compiled:
-            self._compiled[size] = Compiled(_measured, self._model, size)
+            self._compiled[size] = Jitted(_measured, self._model, size)
         with using(self._mesh):
             tally, means, screened = self._compiled[size](params, part, mode, first)
         if fails(screened) or isinstance(screened, Tracer):

@@ -9,6 +9,7 @@ from os import PathLike
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxnet.core.programs.jitted import Jitted, specs
 from jaxnet.core.progress import progress_bar
 from jaxnet.core.sharding import explicitly_sharded
 from jaxnet.core.trees import is_traced
@@ -29,7 +30,6 @@ from jaxnet.train.interrupt import deferred_interrupt
 from jaxnet.train.metrics import Metric
 from jaxnet.train.models import as_model
 from jaxnet.train.optimizers import require_fit_for_mini_batches
-from jaxnet.train.programs.cache import Compiled, distrust_snapshots, kept, specs
 from jaxnet.train.run import History, Progress, Run
 from jaxnet.train.steps import Plan, take_step
 from jaxnet.train.stopping import EarlyStopping
@@ -84,7 +84,7 @@ def fit(
         mesh = sharded[0].sharding.mesh
     mesh = None if mesh is None else in_a_row(mesh)
     processes = Processes(mesh)
-    plan = kept(Plan, as_model(descent.objective, metrics), descent.optimizer, descent.batch_size)
+    plan = Plan(as_model(descent.objective, metrics), descent.optimizer, descent.batch_size)
 
     def opened(name: str, data: Data, train: bool) -> Source:
         return open_data(
@@ -104,14 +104,13 @@ def fit(
 
     def train_again(version: int, run: Run) -> Trainer:
         examples = copy.copy(source) if version == 1 else source
-        examples.fits |= version == 1  # it knew no stripes, and read a mapped array whole
+        examples.fits |= version == 1  # version 1 loaded mapped arrays whole
         return Trainer(replace(plan, version=version), Progress(run, blank), examples, held, mesh)
 
     with ExitStack() as stack:
         file, begun = None, Progress(run, blank)
         if folder:
             streams = [s for s in (source, held) if isinstance(s, Stream)]
-            distrust_snapshots()  # what is stored under a digest must come from that very trace
             identity = Identity(plan, run, source, held, stop)
             file = Checkpoint(folder, processes, run, identity, streams)
             begun = file.resume(epochs, stack, train_again) or begun
@@ -180,7 +179,7 @@ def _blank_history(
     names = ["loss", *(name for name, _ in plan.model.metrics)]
     if traced:
         batch = specs(data.like, data.batch_sizes(plan, run)[0])
-        names = list(Compiled(take_step, plan).shapes(run, batch)[1].sums)
+        names = list(Jitted(take_step, plan).shapes(run, batch)[1].sums)
     names += [f"validation_{name}" for name in names if held]
     return History.of({name: np.zeros(0) for name in names})
 

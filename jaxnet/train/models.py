@@ -4,7 +4,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -28,7 +27,6 @@ from jaxnet.train.metrics import (
     for_each_example,
     require_metric_name,
 )
-from jaxnet.train.programs.cache import kept
 
 
 @dataclass(frozen=True)
@@ -112,18 +110,13 @@ class Model:
 def as_model(objective: AnyObjective, metrics: Mapping[str, Metric] | None = None) -> Model:
     """`objective` as a `Model`. What cannot be one, such as a bare network, is refused."""
     if isinstance(objective, Objective):
-        return kept(_network, objective, *chain.from_iterable(as_metrics(metrics)))
+        return Network(objective, as_metrics(metrics))
     if isinstance(objective, Layer) or not (callable(objective) or isinstance(objective, Stateful)):
         raise TypeError(
             f"objective is a {type(objective).__name__}, expected Objective(net, loss), a Stateful "
             "or a function (params, batch) -> (loss, grads)"
         )
     return Outside(objective, as_metrics(metrics))
-
-
-def _network(objective: Objective, *metrics: Any) -> "Network":
-    """Names and functions come in turn, since `kept` goes by identity and a pair is made anew."""
-    return Network(objective, tuple(zip(metrics[::2], metrics[1::2], strict=True)))
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from optax import contrib
 
 from jaxnet.core.autodiff import value_function
 from jaxnet.core.layer import Params
+from jaxnet.core.programs.jitted import Jitted, specs
 from jaxnet.core.trees import Tree, cast_like, find, is_traced
-from jaxnet.train.programs.cache import Compiled, specs
 
 
 class Lookahead(NamedTuple):
@@ -108,7 +108,7 @@ def require_usable(optimizer: Any, state: Tree, params: Params, model_state: Tre
             "not be changed, so chain the rest into its fast_optimizer"
         )
     try:
-        Compiled(_trial, optimizer).shapes(params)
+        Jitted(_trial, optimizer).shapes(params)
     except (AttributeError, TypeError, ValueError) as error:
         raise TypeError(
             f"optimizer cannot update these parameters: {error}. Training gives it the gradient, "
@@ -121,7 +121,7 @@ def require_fit_for_mini_batches(optimizer: Any, state: Tree, params: Params) ->
     if not find(state, contrib.ReduceLROnPlateauState):
         return
     ones = jax.tree.map(lambda a: np.ones(a.shape, a.dtype), specs(params))
-    plateaus = find(Compiled(_trial, optimizer)(ones)[1], contrib.ReduceLROnPlateauState)
+    plateaus = find(Jitted(_trial, optimizer)(ones)[1], contrib.ReduceLROnPlateauState)
     if not is_traced(plateaus) and any(np.isfinite(p.best_value) for p in plateaus):
         raise ValueError(
             "reduce_on_plateau would judge the loss of each mini-batch, take its noise for a "

@@ -1,7 +1,7 @@
 """Gradient descent as pure functions for the compiler: one step, and many."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxnet.core.batches import count_rows, scan_batches, slice_rows
 from jaxnet.core.frozen import freeze, thaw
 from jaxnet.core.layer import Mode, Params, child_key
+from jaxnet.core.programs.jitted import Jitted, specs
 from jaxnet.core.trees import Tree, all_finite, cast_like, mismatch, widen
 from jaxnet.core.validate import count_examples
 from jaxnet.objective import Batch
@@ -20,7 +21,6 @@ from jaxnet.train.data.shuffle import epoch_order
 from jaxnet.train.devices.mesh import split_rows
 from jaxnet.train.metrics import Tally
 from jaxnet.train.models import Model
-from jaxnet.train.programs.cache import Compiled, specs
 from jaxnet.train.run import Run
 
 
@@ -57,8 +57,11 @@ class Plan:
 
     def obstacle(self, run: Run, batch: Batch) -> str | None:
         """Why the model cannot learn from a batch of this shape, if it cannot."""
-        found = Compiled(_obstacle, self.model).shapes(run.params, batch, run.mode(train=True))
-        return thaw(found)  # type: ignore[no-any-return]
+        return thaw(self._obstacle.shapes(run.params, batch, run.mode(train=True)))  # type: ignore[no-any-return]
+
+    @cached_property
+    def _obstacle(self) -> Jitted:
+        return Jitted(_obstacle, self.model)
 
 
 def step_mode(run: Run) -> Mode:

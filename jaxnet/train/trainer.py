@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxnet.core.batches import count_rows
+from jaxnet.core.programs.jitted import Jitted
 from jaxnet.core.trees import Tree
 from jaxnet.objective import Batch
 from jaxnet.train.data.source import Source
@@ -20,7 +21,6 @@ from jaxnet.train.devices.mesh import from_mesh, keep_whole, to_mesh, using
 from jaxnet.train.evaluate import BATCH_SIZE, Evaluation, tally_all
 from jaxnet.train.metrics import Tally
 from jaxnet.train.optimizers import skips_non_finite
-from jaxnet.train.programs.cache import Compiled
 from jaxnet.train.run import History, Progress, Run
 from jaxnet.train.steps import Plan, is_sound, take_epoch, take_step
 from jaxnet.train.stopping import EarlyStopping, Watch
@@ -57,8 +57,8 @@ class Trainer:
         self._validation = validation and Evaluation(plan.model, validation, BATCH_SIZE, mesh)
         if self._validation:
             self._validation.settle()
-        self._take_stretch = Compiled(take_stretch, plan)
-        self._take_piece = Compiled(take_piece, plan)
+        self._take_stretch = Jitted(take_stretch, plan)
+        self._take_piece = Jitted(take_piece, plan)
         run, best = (
             (begun.run, begun.best) if mesh is None else to_mesh((begun.run, begun.best), mesh)
         )

@@ -1,20 +1,22 @@
 """A function, its gradient rule and autodiff's gradient, compiled for one precision."""
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 from jaxnet.check.access.layout import Layout
-from jaxnet.check.access.running import runner, traced
+from jaxnet.check.attempts import Refusal, optional, skip, users_code
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.programs.promotion import at_least, promote
+from jaxnet.check.programs.running import fresh_jaxpr, jitted, runner
+from jaxnet.core.programs.primitives import Jaxpr
 from jaxnet.core.trees import Tree, cast_like, float_info, is_inexact, partition
 
 Function: TypeAlias = Callable[[Tree, Tree], Tree]
@@ -68,19 +70,6 @@ def settings(wide: bool) -> AbstractContextManager[Any]:
     return stack
 
 
-@contextmanager
-def optional(what: str) -> Iterator[None]:
-    """Try something that users' code may refuse in any way. The cause goes to the log."""
-    callbacks = logging.getLogger("jax._src.callback")  # it prints what a callback raises
-    callbacks.addFilter(silence := lambda _: False)
-    try:
-        yield
-    except Exception:
-        jaxprs.log_cause(what)
-    finally:
-        callbacks.removeFilter(silence)
-
-
 def is_narrowed(tree: Tree) -> bool:
     """Whether JAX would round any of these floats to fewer bits."""
     floats = jax.tree.leaves(partition(tree)[0])
@@ -101,18 +90,21 @@ def widened(tree: Tree, floor: Any = np.float64) -> Tree:
         return jax.tree.map(lambda leaf: widen(leaf) if is_inexact(leaf) else leaf, tree)
 
 
-def trace(function: Callable[..., Any], *example: Any) -> tuple[Any, jaxprs.Jaxpr | None]:
-    """`function` jitted and its jaxpr, or as it is and None if `jit` would not be faithful.
+def jit_if_faithful(function: Callable[..., Any], *example: Any) -> tuple[Any, Jaxpr | None]:
+    """`function` compiled and its jaxpr, or as it is and None if `jit` would not be faithful.
 
-    NumPy code cannot be traced, and a trace would freeze a function that draws its own random
-    numbers.
+    NumPy and PyTorch code cannot be traced, and a trace would freeze a function that draws its own
+    random numbers. A real fault raises again when the function is called.
     """
-    with optional("a trace"):  # a real fault will raise again when the function is called
-        if not is_narrowed(example):
-            (jitted, jaxpr), (_, again) = traced(function, *example), traced(function, *example)
+    if not is_narrowed(example):
+        try:
+            (run, jaxpr), (again, _) = jitted(function, *example), fresh_jaxpr(function, *example)
             if jaxprs.same_constants(jaxpr, again):
-                return jitted, jaxpr
-    return function, None
+                return run, jaxpr
+        except Refusal as refusal:
+            if not isinstance(refusal.__cause__, jax.errors.TracerArrayConversionError):
+                skip("a trace", refusal)
+    return users_code()(function), None
 
 
 @dataclass(frozen=True)
@@ -120,7 +112,7 @@ class Program:
     """A function on lists of arrays, its trace if it has one, and whether it needs float64."""
 
     function: Callable[..., Tree]
-    jaxpr: jaxprs.Jaxpr | None
+    jaxpr: Jaxpr | None
     wide: bool
 
     def __call__(self, *args: Any) -> Tree:
@@ -133,8 +125,8 @@ class Program:
             return self
         with settings(wide=True):
             jaxpr = promote(self.jaxpr)
-        run = cache(partial(runner, jaxpr))
-        return Program(lambda *args: run()(_as_types(args, jaxpr.in_avals)), jaxpr, wide=True)
+        run = runner(jaxpr)
+        return Program(lambda *args: run(_as_types(args, jaxpr.in_avals)), jaxpr, wide=True)
 
 
 class Compiled:
@@ -163,7 +155,7 @@ class Compiled:
 
     @cached_property
     def handovers(self) -> dict[str, Program]:
-        """The subject's, as programs."""
+        """The backward rule for each layout of the cotangent."""
         return {name: self._gradient_program(way) for name, way in self.subject.handovers.items()}
 
     @cached_property
@@ -180,23 +172,27 @@ class Compiled:
         if self.subject.reference and not self.trusted:
             return Compiled(self.subject, self.args, self.fixed, self.wide, True).autodiff
         if self.subject.reference_pullback:
-            return self._tried(lambda: self._gradient_program(self.subject.reference_pullback))
-        return self.differentiate(jaxprs.without_rules)
+            return self._tried(
+                "the reference's gradient",
+                lambda: self._gradient_program(self.subject.reference_pullback),
+            )
+        return self.differentiate()
 
-    def differentiate(self, rewrite: Callable[[jaxprs.Jaxpr], Any]) -> Program | None:
-        """The gradient of the function that `rewrite` makes of the trace, if JAX can take it."""
+    def differentiate(self, stops: bool = True) -> Program | None:
+        """The gradient of what `without_rules` makes of the trace, if JAX can take it."""
         if (jaxpr := self.function.jaxpr) is None:
             return None
+        plain = jaxpr_as_fun(jaxprs.without_rules(jaxpr, stops))
 
         def pullback(leaves: list[Any], fixed: Tree, cotangents: list[Any]) -> list[Any]:
-            y, back = jax.vjp(lambda a: rewrite(jaxpr)(*a, *jax.tree.leaves(fixed)), leaves)
+            y, back = jax.vjp(lambda a: plain(*a, *jax.tree.leaves(fixed)), leaves)
             return list(back(cast_like(cotangents, y))[0])
 
         def program() -> Program:
             with settings(wide := self.function.wide):
-                return Program(traced(pullback, *self._example, self._ones())[0], None, wide)
+                return Program(jitted(pullback, *self._example, self._ones())[0], None, wide)
 
-        return self._tried(program)
+        return self._tried("autodiff", program)
 
     def widened(self, traced_in: Any, runs_in: Any) -> "Widened":
         """The subject traced anew in one dtype, or not if that is None, and run in another."""
@@ -218,7 +214,7 @@ class Compiled:
         """The precision of the coarsest dtype that the function is seen to compute in."""
         jaxpr = self.function.jaxpr
         leaves = [*self.inputs.leaves, *(jaxpr.out_avals if jaxpr else self.outputs.leaves)]
-        dtypes = [*(leaf.dtype for leaf in leaves), *(rounded_to(jaxpr) if jaxpr else ())]
+        dtypes = [*(leaf.dtype for leaf in leaves), *(jaxprs.rounded_to(jaxpr) if jaxpr else ())]
         return max(float(float_info(dtype).eps) for dtype in dtypes)
 
     def tree(self, leaves: list[Any]) -> Tree:
@@ -228,7 +224,7 @@ class Compiled:
 
     def _program(self, function: Callable[..., Tree], *more: Any) -> Program:
         with settings(self.wide):
-            return Program(*trace(function, *self._example, *more), self.wide)
+            return Program(*jit_if_faithful(function, *self._example, *more), self.wide)
 
     def _gradient_program(self, pullback: Any) -> Program:
         jaxpr = self.function.jaxpr
@@ -237,9 +233,9 @@ class Compiled:
             list(jaxpr.out_avals) if jaxpr else self._ones(),
         )
 
-    def _tried(self, make: Callable[[], Any]) -> Program | None:
+    def _tried(self, what: str, make: Callable[[], Any]) -> Program | None:
         """A gradient program, if it can be made and runs."""
-        with optional("one of its witnesses"):
+        with optional(what):
             program: Program = make()
             program(*self._example, self._ones())
             return program
@@ -267,26 +263,14 @@ class Widened(Compiled):
 
     @cached_property
     def rule(self) -> Program | None:
-        return self._tried(lambda: self.source.rule and self.source.rule.promoted())
+        return self._tried(
+            "the rule in a wider dtype", lambda: self.source.rule and self.source.rule.promoted()
+        )
 
 
 def _as_types(args: Tree, types: list[Any]) -> list[Any]:
     pairs = zip(jax.tree.leaves(args), types, strict=True)
     return [a if getattr(a, "dtype", None) == kind.dtype else widened(a) for a, kind in pairs]
-
-
-def rounded_to(jaxpr: jaxprs.Jaxpr) -> Iterator[Any]:
-    """The dtypes to which floats are rounded on the way."""
-    for equation in jaxprs.equations(jaxpr):
-        if equation.primitive.name == "convert_element_type":
-            before, after = equation.invars[0].aval, equation.outvars[0].aval
-            floats = is_inexact(before) and is_inexact(after) and not before.weak_type
-            if floats and after.dtype.itemsize < before.dtype.itemsize:
-                yield after.dtype
-        elif equation.primitive.name == "reduce_precision":
-            bits = equation.params["mantissa_bits"]
-            dtypes = map(np.dtype, (np.float64, np.float32, np.float16, jnp.bfloat16))
-            yield min(dtypes, key=lambda dtype: abs(float_info(dtype).nmant - bits))
 
 
 def _kind(leaf: Any) -> Callable[[Any], Any]:

@@ -1,6 +1,5 @@
 """The point at which a check happens, as the user runs it and in the widest dtype to be had."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,24 +14,20 @@ from jaxnet.check.access.compiled import (
     Compiled,
     Program,
     Subject,
-    optional,
     settings,
     widened,
 )
 from jaxnet.check.access.layout import Leaf, Vector, largest_finite
+from jaxnet.check.attempts import Refusal, optional, skip, users_code
 from jaxnet.check.programs import jaxprs, loops
+from jaxnet.core.programs.primitives import Trait
 from jaxnet.core.trees import Tree
 
 SAMPLE = 4096
 """A median is taken over about this many entries."""
 
-
 PROBE_STEP = 3e-7
 """A few roundings of float32, over which anything smooth is a straight line in float64."""
-
-
-class RuleError(Exception):
-    """The user's rule raised an exception, which is this one's cause."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +42,7 @@ class Point:
 
     def output(self, x: Vector) -> Vector:
         """f(x), or NaN where f refuses an `x` outside its domain."""
-        with optional("a value outside the domain"):
+        with optional("values at some nearby points"):
             return self.value(self.compiled.function, x)
         return np.full_like(self.y, np.nan)
 
@@ -55,7 +50,8 @@ class Point:
         """What `compiled.function` or `compiled.primal` gives."""
         with settings(self.compiled.wide):
             result = program(self.compiled.inputs.unpack(x), self.fixed)
-        return self.compiled.outputs.pack(jax.tree.leaves(result))
+        with users_code():  # it may have returned anything
+            return self.compiled.outputs.pack(jax.tree.leaves(result))
 
     def gradient(
         self, program: Program | None, x: Vector | None = None, cotangent: Vector | None = None
@@ -66,17 +62,14 @@ class Point:
         def at(program: Program, x: Vector) -> Vector:
             with settings(self.compiled.wide):
                 dy = outputs.unpack(self.cotangent if cotangent is None else cotangent, dual=True)
-                return inputs.pack(program(inputs.unpack(x), self.fixed, dy), dual=True)
+                gradients = program(inputs.unpack(x), self.fixed, dy)
+            with users_code():  # it may have returned anything
+                return inputs.pack(gradients, dual=True)
 
         if program and x is None:
-            try:
-                return at(program, self.x)
-            except Exception as error:
-                # What a callback raises comes back wrapped in its own traceback.
-                causes = re.findall(r"\w*Error: .*", f"{type(error).__name__}: {error}")
-                raise RuleError(causes[-1] if causes else repr(error)) from error
+            return at(program, self.x)
         if program and x is not None:
-            with optional("a gradient outside the domain"):
+            with optional("gradients at some nearby points"):
                 return at(program, x)
         return np.full(len(self.x), np.nan)
 
@@ -138,9 +131,9 @@ def widest_point(as_run: Point, args: Tree, with_rule: bool = True) -> Point:
 
     A way that also runs the rule is preferred. If there is no way, this is `as_run` itself.
     """
-    found = []
+    found, refusals = [], []
     for traced_in, runs_in in _widenings(as_run.compiled):
-        with optional(f"a run in {np.dtype(runs_in)}"):
+        try:
             compiled = as_run.compiled.widened(traced_in, runs_in)
             traced = compiled.source.function.jaxpr is not None
             if runs_in == np.float64 if traced else traced_in == runs_in:
@@ -149,6 +142,10 @@ def widest_point(as_run: Point, args: Tree, with_rule: bool = True) -> Point:
                     found.append(wide)
                     if not with_rule or compiled.rule:
                         return wide
+        except Refusal as refusal:
+            refusals.append(refusal)
+    if refusals and not found:
+        skip("a run in a wider dtype", refusals[-1])
     return found[0] if found else as_run
 
 
@@ -163,7 +160,7 @@ def _widenings(compiled: Compiled) -> Iterator[tuple[Any, Any]]:
     if compiled.eps == DOUBLE and not (compiled.subject.reference or loops.iterates(jaxpr)):
         return  # there is no precision to gain, and no loop to bound
     # A trace in half precision has rounded its constants, but another would draw other numbers.
-    if half and not (jaxpr and any("random" in e.primitive.name for e in jaxprs.equations(jaxpr))):
+    if half and not (jaxpr and jaxprs.holds(jaxpr, Trait.RANDOM)):
         yield np.float32, np.float64
     yield None, np.float64
     yield np.float64, np.float64

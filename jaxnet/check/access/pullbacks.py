@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnet.check.access import pytorch
-from jaxnet.check.access.compiled import Function, Subject, is_narrowed, trace
+from jaxnet.check.access.compiled import Function, Subject, is_narrowed, jit_if_faithful
+from jaxnet.check.attempts import users_code
 from jaxnet.core.trees import Tree, cast_like, combine, gradients_for, partition, refill, widen
 
 Task: TypeAlias = tuple[Subject, Tree, Tree]
@@ -181,10 +182,11 @@ def scalar_function(f: Callable[[Tree], Any], others: Tree) -> Function:
 def as_called(function: Function, floats: Tree) -> Tree:
     """The arguments in the dtypes that the function computes in: JAX's, unless it is NumPy code."""
     arrays = jax.tree.map(jnp.asarray, floats)
-    if trace(function, arrays, None)[1] is None:
+    if jit_if_faithful(function, arrays, None)[1] is None:
         return floats
     # Operators and methods alone, as in (w**2).sum(), suit both.
-    outputs = jax.tree.leaves(function(floats, None)) if is_narrowed(floats) else ()
+    with users_code():
+        outputs = jax.tree.leaves(function(floats, None)) if is_narrowed(floats) else ()
     return floats if outputs and not any(isinstance(y, jax.Array) for y in outputs) else arrays
 
 

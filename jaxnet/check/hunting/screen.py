@@ -1,22 +1,24 @@
 """A cheap look at one point, which clears most and leaves the others to the full check."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal
 
 import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxnet.check.access.compiled import Compiled, optional, settings, widened
+from jaxnet.check.access.compiled import Compiled, settings, widened
 from jaxnet.check.access.layout import Layout, Vector, length
 from jaxnet.check.access.point import Point, point_in, widest_point
-from jaxnet.check.access.running import runner
+from jaxnet.check.attempts import Refusal
+from jaxnet.check.programs.running import fresh_jaxpr, runner
 from jaxnet.check.slopes.probes import probes
 from jaxnet.check.verdicts import cotangents
 from jaxnet.check.verdicts.gradients import slack
 from jaxnet.core.trees import Tree, float_info
 
-ROUNDINGS = 16
+DIFFERENCE_ROUNDINGS = 16
 """How many roundings of the output a difference may be off by."""
 
 UNOPTIMISED = 2**18
@@ -55,7 +57,7 @@ class Screen:
                     self._run(x, x + k * offset, fixed, cotangent)[2] - centre for k in (1, -1)
                 ]
                 slopes = np.array(sides) @ cotangent / [step, -step]
-                noise = ROUNDINGS * self._eps * length(centre[np.any(sides, 0)]) / step
+                noise = DIFFERENCE_ROUNDINGS * self._eps * length(centre[np.any(sides, 0)]) / step
                 room = noise + share * length(hand[direction.entries] * direction.values)
                 if (
                     np.isfinite(slopes).any()
@@ -65,14 +67,16 @@ class Screen:
         return "clear"
 
 
-_Run = tuple[Callable[..., tuple[Vector, Vector, Vector]], float, Layout]
+_Evaluator = tuple[Callable[..., tuple[Vector, Vector, Vector]], float, Layout]
 
 
-def _fused(compiled: Compiled) -> _Run | None:
+def _fused(compiled: Compiled) -> _Evaluator | None:
     """One compiled program, if all three can be traced."""
     function: Any = compiled.function.jaxpr
     rule = compiled.rule and compiled.rule.jaxpr
-    with optional("a fused screen"):
+    if not (function and rule):
+        return None
+    with suppress(Refusal):  # it may not run in float64
         wide: Any = compiled.widened(None, np.float64)
         programs = [jaxpr_as_fun(jaxpr) for jaxpr in (function, rule, wide.function.jaxpr)]
         inputs, outputs = compiled.inputs, Layout(function.out_avals)
@@ -89,7 +93,7 @@ def _fused(compiled: Compiled) -> _Run | None:
                 function.out_avals,
                 *wide.function.jaxpr.in_avals,
             )
-            jitted = runner(jax.make_jaxpr(all_three)(*example), UNOPTIMISED)
+            jitted = runner(fresh_jaxpr(all_three, *example)[0], UNOPTIMISED)
 
         def run(x: Vector, wide_x: Vector, fixed: Tree, cotangent: Vector) -> Any:
             with settings(wide=True):
@@ -103,7 +107,7 @@ def _fused(compiled: Compiled) -> _Run | None:
     return None
 
 
-def _separate(compiled: Compiled) -> _Run:
+def _separate(compiled: Compiled) -> _Evaluator:
     """The same by separate calls, in whatever dtype the function allows."""
     as_run = point_in(compiled, compiled.args, compiled.fixed)
     wide = widest_point(as_run, compiled.args, with_rule=False).compiled

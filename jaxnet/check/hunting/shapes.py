@@ -11,6 +11,7 @@ from jax.extend import core
 
 from jaxnet.check.hunting.values import Arrays, redrawn
 from jaxnet.check.programs import jaxprs
+from jaxnet.core.programs.primitives import Jaxpr
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
@@ -89,7 +90,7 @@ def special_shapes(
             yield new
 
 
-def blocks_in(programs: Sequence[jaxprs.Jaxpr], shapes: Shapes) -> list[int]:
+def blocks_in(programs: Sequence[Jaxpr], shapes: Shapes) -> list[int]:
     """Sizes and counts in programs that the arguments do not have: those of blocks and tiles."""
     variables = (v for p in programs for e in jaxprs.equations(p) for v in (*e.invars, *e.outvars))
     sizes = {size for variable in variables for size in getattr(variable.aval, "shape", ())}

@@ -44,7 +44,7 @@ def shrink(target: Target, found: Candidate, free: Sequence[Dimension]) -> tuple
         smaller = found
         for dimension in sorted(free, key=lambda d: -size_of(shapes_of(found.arrays), d)):
             smaller = shorter(target, smaller, dimension)
-        found = smaller if smaller is found or target.is_wrong(smaller.arrays) else found
+        found = smaller if smaller is found or target.judge(smaller.arrays) == "wrong" else found
     special = [a != b for a, b in zip(found.arrays, found.ordinary, strict=True)]
     arrays = plainer_numbers(_rationed(target, found), found.arrays, special)
     facts = [
@@ -173,7 +173,7 @@ def _rationed(target: Target, found: Candidate) -> Test:
 
     def fails(arrays: Arrays) -> bool:
         is_suspect = target.screen(arrays) == "suspect"
-        return is_suspect and bool(next(checks, 0)) and target.is_wrong(arrays)
+        return is_suspect and bool(next(checks, 0)) and target.judge(arrays) == "wrong"
 
     return fails
 

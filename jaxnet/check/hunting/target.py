@@ -1,6 +1,7 @@
 """What is searched, as a function of a list of arrays."""
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -11,14 +12,17 @@ import numpy as np
 from jax.tree_util import keystr
 
 from jaxnet.check.access import pytorch
-from jaxnet.check.access.compiled import Subject, optional
+from jaxnet.check.access.compiled import Subject
 from jaxnet.check.access.pullbacks import Task
+from jaxnet.check.attempts import Refusal, optional, skip, users_code
 from jaxnet.check.engine import check
 from jaxnet.check.hunting.screen import Screen
 from jaxnet.check.hunting.shapes import Shapes, shapes_of, with_shapes
 from jaxnet.check.hunting.values import Arrays
 from jaxnet.check.programs import jaxprs
+from jaxnet.check.programs.running import fresh_jaxpr
 from jaxnet.check.reports.report import Report
+from jaxnet.core.programs.primitives import Jaxpr
 from jaxnet.core.trees import Tree, is_array, is_inexact, refill
 
 LARGEST_ARRAY = 2**22
@@ -95,19 +99,19 @@ class Target:
             return False
         if shapes not in self._accepted:
             self._accepted[shapes] = False
-            with optional("one shape"):
+            with suppress(Refusal):  # refusing shapes is how it tells which axes go together
                 arrays = with_shapes(
                     self.example, shapes, np.random.default_rng(self.settings.seed)
                 )
-                subject, floats, fixed = self.tasks(self.arguments(arrays))[0]
+                subject, floats, fixed = self._new_tasks(arrays)[0]
 
                 def both_ways(floats: Tree) -> Any:
                     outputs = filter(is_inexact, jax.tree.leaves(subject.function(floats, fixed)))
                     return subject.pullback(floats, fixed, [0 * y + 1 for y in outputs])
 
-                traced = jax.make_jaxpr(both_ways)(floats) if self.programs else None
+                traced = fresh_jaxpr(both_ways, floats)[0] if self.programs else None
                 if traced is None:
-                    both_ways(floats)
+                    users_code()(both_ways)(floats)
                 self._accepted[shapes] = traced is None or _largest(traced) <= self._most_entries
                 if traced and min(map(min, filter(None, shapes)), default=0) > 1:
                     self._lengths.append(len(list(jaxprs.equations(traced))))
@@ -134,7 +138,7 @@ class Target:
 
     def screen(self, arrays: Arrays) -> Literal["outside", "clear", "suspect"]:
         """The cheap look. A point is outside if the function refuses it or is not finite there."""
-        with optional("one point"):
+        with optional("some points"):
             if (where := self.settings.where) and not holds(where, self.arguments(arrays)):
                 return "outside"
             for subject, floats, fixed in self._tasks(arrays):
@@ -146,15 +150,21 @@ class Target:
             return "clear"
         return "outside"
 
-    def is_wrong(self, arrays: Arrays) -> bool:
-        """Whether the full check convicts the rule here."""
-        with optional("one point"):
-            checks = (
-                check("", *task, self.settings.seed, rtol=self.settings.rtol, explain=False)
-                for task in self._tasks(arrays)
-            )
-            return any(row.verdict == "wrong" for rows in checks for row in rows)
-        return False
+    def judge(self, arrays: Arrays) -> Literal["ok", "wrong", "inconclusive", "failed"]:
+        """The verdict of the full check, unless that failed to compare any gradient."""
+        seed, rtol, rows = self.settings.seed, self.settings.rtol, []
+        try:
+            for task in self._tasks(arrays):
+                rows += check("", *task, seed, rtol=rtol, explain=False)
+                if any(row.verdict == "wrong" for row in rows):
+                    return "wrong"
+        except Refusal as refusal:
+            skip("a verdict at some points", refusal)
+            return "failed"
+        if obstacles := [row.hint for row in rows if row.fails and row.index is None]:
+            skip("a verdict at some points", Refusal(obstacles[0]))
+            return "failed"
+        return "inconclusive" if any(row.fails for row in rows) else "ok"
 
     def _tasks(self, arrays: Arrays) -> list[Task]:
         """The tasks, with the subjects of an earlier point that differs only in its floats."""
@@ -165,13 +175,19 @@ class Target:
                 floats,
                 fixed,
             )
-            for order, (subject, floats, fixed) in enumerate(self.tasks(self.arguments(arrays)))
+            for order, (subject, floats, fixed) in enumerate(self._new_tasks(arrays))
         ]
+
+    def _new_tasks(self, arrays: Arrays) -> list[Task]:
+        args = self.arguments(arrays)
+        with users_code():
+            return self.tasks(args)
 
 
 def holds(where: Callable[..., Any], args: tuple[Tree, ...]) -> bool:
     """Whether a condition is true, in every entry if it has several."""
-    result = where(*args)
+    with users_code():
+        result = where(*args)
     return bool(result.all() if hasattr(result, "all") else result)
 
 
@@ -184,7 +200,7 @@ def varies(leaf: Any) -> bool:
     return pytorch.is_tensor(leaf) or isinstance(leaf, float | complex)
 
 
-def _largest(jaxpr: jaxprs.Jaxpr) -> int:
+def _largest(jaxpr: Jaxpr) -> int:
     results = (v.aval for equation in jaxprs.equations(jaxpr) for v in equation.outvars)
     return max((getattr(aval, "size", 0) for aval in results), default=0)
 

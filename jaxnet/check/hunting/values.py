@@ -8,6 +8,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxnet.check.programs import jaxprs
+from jaxnet.core.programs.primitives import Jaxpr, Trait, has
 from jaxnet.core.trees import float_info, is_inexact
 
 Arrays: TypeAlias = list[Any]
@@ -23,8 +24,6 @@ BESIDE = (0, -0.01, 0.01, -1e-4, 1e-4, -0.1, 0.1)
 """How far from a threshold to look. A rule and its function may switch at slightly other places."""
 
 MOST_THRESHOLDS = 8
-
-_BRANCHES = ("lt", "le", "gt", "ge", "eq", "ne", "max", "min", "clamp")
 
 
 class Candidate(NamedTuple):
@@ -81,14 +80,14 @@ def redrawn(array: Any, shape: tuple[int, ...], rng: np.random.Generator) -> Any
     )
 
 
-def thresholds_in(programs: Sequence[jaxprs.Jaxpr]) -> list[float]:
+def thresholds_in(programs: Sequence[Jaxpr]) -> list[float]:
     """The constants that programs compare against, which show where their branches are."""
     found: dict[float, None] = {}
     for equation in (equation for program in programs for equation in jaxprs.equations(program)):
         # A call hides which of its constants are compared, as the bounds of `clip` are.
         inner = jaxprs.body(equation)
-        names = [e.primitive.name for e in (jaxprs.equations(inner) if inner else [equation])]
-        for atom in equation.invars if set(names).intersection(_BRANCHES) else ():
+        compares = jaxprs.holds(inner, Trait.COMPARES) if inner else has(equation, Trait.COMPARES)
+        for atom in equation.invars if compares else ():
             if isinstance(atom, core.Literal) and is_inexact(atom.aval) and not np.ndim(atom.val):
                 found[abs(complex(atom.val))] = None
     return [value for value in found if 0 < value < np.inf][:MOST_THRESHOLDS]

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from jax.extend.core.primitives import select_n_p
 from numpy.typing import NDArray
 
-from jaxnet.check.programs.jaxprs import log_cause
+from jaxnet.check.attempts import Refusal
 from jaxnet.check.programs.operations import pull, push
 from jaxnet.check.programs.tape import Step, Value, typed
 from jaxnet.core.trees import is_inexact
@@ -117,7 +118,7 @@ def is_hidden(birth: Birth, steps: Sequence[Step], results: Sequence[Value]) -> 
             reached = _marked(
                 zip(step.results, _fed(step, _masks(marks, step.operands)), strict=True)
             )
-            dropped |= not reached and step.equation.primitive.name == "select_n"
+            dropped |= not reached and step.equation.primitive is select_n_p
             marks |= reached
     return dropped and not any(value in marks for value in results)
 
@@ -131,7 +132,7 @@ def _causes(step: Step, entries: list[Mask]) -> Marks:
     if causes:
         return causes
     # In a sort, the values themselves decide where each entry goes.
-    remains = _both(entries, step.operation.run(*map(cleaned, step.arrays)))
+    remains = _both(entries, step.operation(*map(cleaned, step.arrays)))
     return {} if any(map(np.any, remains)) else bad
 
 
@@ -143,8 +144,7 @@ def _feeding(step: Step, entries: list[Mask]) -> list[Mask]:
         found = pull(
             step.operation, arrays, [a if is_inexact(a) else None for a in arrays], cotangents
         )
-    except Exception:  # It has no reverse mode, so any entry may.
-        log_cause("reverse mode for one step")
+    except Refusal:  # It has no reverse mode, so any entry may.
         found = [None] * len(arrays)
     return _reached(found, step.arrays, entries)
 
@@ -155,8 +155,7 @@ def _fed(step: Step, entries: list[Mask]) -> list[Mask]:
     tangents = [_poisoned(mask, array) if mask.any() else None for mask, array in pairs]
     try:
         found = push(step.operation, list(map(cleaned, step.arrays)), tangents)[1]
-    except Exception:  # It has no forward mode, so any entry may be.
-        log_cause("forward mode for one step")
+    except Refusal:  # It has no forward mode, so any entry may be.
         found = [None] * len(step.results)
     return _reached(found, [value.array for value in step.results], entries)
 

@@ -16,7 +16,7 @@ Arrays: TypeAlias = dict[int, Any]
 Call: TypeAlias = tuple[Callable[[Arrays, Arrays], list[Any]], Arrays, Arrays]
 """A function, and its two arguments. It gives only the results that the program uses."""
 
-ROUNDINGS = 8
+SYMMETRY_ROUNDINGS = 8
 """How many roundings apart the two halves of a symmetric matrix may be, after a few products."""
 
 
@@ -101,7 +101,7 @@ def _is_symmetric(array: Any) -> bool:
     array = np.asarray(array)
     if array.ndim < 2 or not (array.shape[-1] == array.shape[-2] > 1 and np.isfinite(array).all()):
         return False
-    room = ROUNDINGS * float_info(array.dtype).eps * abs(array).max(initial=0)
+    room = SYMMETRY_ROUNDINGS * float_info(array.dtype).eps * abs(array).max(initial=0)
     return bool((abs(array - array.mT.conj()) <= room).all())
 
 

@@ -5,16 +5,21 @@ A list of tangents, cotangents or gradients holds None wherever JAX has a symbol
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import PartitionSpec
 
-from jaxnet.check.programs import jaxprs
-from jaxnet.check.programs.jaxprs import Equation
+from jaxnet.check.attempts import scope, users_code
+from jaxnet.check.programs.jaxprs import without_rules
+from jaxnet.check.programs.running import jitted
+from jaxnet.core.programs import parts
+from jaxnet.core.programs.jitted import Signature
+from jaxnet.core.programs.primitives import Equation, is_ref
 from jaxnet.core.trees import combine, partition
 
 
@@ -25,24 +30,20 @@ class Operation:
     key: Hashable
     run: Callable[..., Sequence[Any]] = field(compare=False)
 
+    def __call__(self, *arrays: Any) -> Sequence[Any]:
+        with users_code():
+            return self.run(*arrays)
+
 
 def operation_of(equation: Equation, shard_map: Equation | None) -> Operation:
     """An equation as a pure function. It takes a ref's contents, and returns them as results."""
-    if donated := equation.params.get("donated_invars"):  # A tape needs its arrays again.
-        equation = equation.replace(
-            params=equation.params | {"donated_invars": (False,) * len(donated)}
-        )
     refs = [i for i, atom in enumerate(equation.invars) if is_ref(atom.aval)]
 
     def run(*arrays: Any) -> list[Any]:
         operands = [jax.new_ref(a) if i in refs else a for i, a in enumerate(arrays)]
-        return jaxprs.apply(equation, operands) + [jax.freeze(operands[i]) for i in refs]
+        return parts.apply(equation, operands) + [jax.freeze(operands[i]) for i in refs]
 
-    key: Hashable = (equation.primitive, tuple(equation.params.items()), equation.ctx, tuple(refs))
-    if (
-        jaxprs.is_rule(equation) or "_prim" in equation.params
-    ):  # Its parameters need not be hashable.
-        key = equation
+    key = parts.operation_key(equation), tuple(refs)
     if shard_map is None:
         return Operation(key, run)
     results = [*equation.outvars, *(equation.invars[i] for i in refs)]
@@ -57,13 +58,12 @@ def on_shards(
     Each operand and result is given as a variable of the body, whose shards are stacked on a new
     last axis, or as the `PartitionSpec` with which it enters or leaves.
     """
-    params = shard_map.params
-    axes, typed = params["newly_manual_axes"], params["check_vma"]
+    _, mesh, axes, typed, *_ = parts.shards_of(shard_map)
 
     def spec(item: Any) -> PartitionSpec:
         if isinstance(item, PartitionSpec):
             return item
-        varying = tuple(sorted(item.aval.manual_axis_type.varying if typed else axes))
+        varying = tuple(sorted(parts.varying_axes(item.aval) if typed else axes))
         return PartitionSpec(*[None] * item.aval.ndim, varying or None)
 
     def each(change: Callable[[Any], Any], arrays: Any, items: Any) -> tuple[Any, ...]:
@@ -76,26 +76,37 @@ def on_shards(
 
     ins, outs = tuple(map(spec, operands)), tuple(map(spec, results))
     whole = jax.shard_map(
-        run, mesh=params["mesh"], in_specs=ins, out_specs=outs, axis_names=axes, check_vma=typed
+        run, mesh=mesh, in_specs=ins, out_specs=outs, axis_names=axes, check_vma=typed
     )
-    return Operation((operation, params["mesh"], ins, outs, typed), jax.jit(whole))
+    return Operation((operation, mesh, ins, outs, typed), jax.jit(whole))
 
 
 def plain(operation: Operation) -> Operation:
     """The operation with its rules taken out."""
 
     def run(*arrays: Any) -> list[Any]:
-        return jaxprs.without_rules(jax.make_jaxpr(operation.run)(*arrays))(*arrays)
+        return jaxpr_as_fun(without_rules(jax.make_jaxpr(operation.run)(*arrays)))(*arrays)
 
     return Operation((plain, operation), run)
 
 
-def is_ref(aval: Any) -> bool:
-    """Whether this is the type of a mutable array."""
-    return isinstance(aval, jax.ref.AbstractRef)
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function(operation, *arrays)`, traced once in a check for each operation and types."""
+
+    @wraps(function)
+    def call(operation: Operation, *arrays: Any) -> Any:
+        key, known = (
+            (function, operation, Signature.of(*jax.tree.flatten(arrays))),
+            scope().programs,
+        )
+        if key not in known:
+            known[key] = jitted(partial(function, operation), *arrays)[0]
+        return known[key](*arrays)
+
+    return call
 
 
-@partial(jax.jit, static_argnums=0)
+@_compiled
 def push(operation: Operation, arrays: list[Any], tangents: list[Any]) -> tuple[Any, list[Any]]:
     """The results, and their tangents."""
     zeros: list[Any] = []
@@ -115,7 +126,7 @@ def push(operation: Operation, arrays: list[Any], tangents: list[Any]) -> tuple[
     return results, _without(zeros, moved)
 
 
-@partial(jax.jit, static_argnums=0)
+@_compiled
 def pull(operation: Operation, arrays: list[Any], live: list[Any], cotangents: list[Any]) -> Any:
     """The gradients of the operands for which `live` is not None."""
     zeros: list[Any] = []

@@ -3,24 +3,22 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
+from jax.extend.core import primitives as p
 
+from jaxnet.check.attempts import Refusal, optional
 from jaxnet.check.programs import jaxprs
-from jaxnet.check.programs.jaxprs import Equation, Jaxpr, log_cause
-from jaxnet.check.programs.operations import (
-    Operation,
-    is_ref,
-    on_shards,
-    operation_of,
-    plain,
-    pull,
-    push,
-)
+from jaxnet.check.programs.operations import Operation, on_shards, operation_of, plain, pull, push
+from jaxnet.check.programs.running import fresh_jaxpr
+from jaxnet.core.programs.names import argument_names, input_names
+from jaxnet.core.programs.parts import scan_of, shards_of, while_of
+from jaxnet.core.programs.primitives import Equation, Jaxpr, Trait, has, is_ref, programs_of
+from jaxnet.core.programs.walk import interpret
 from jaxnet.core.trees import Tree, combine, is_array, is_inexact, partition, refill
 
 PIECES = 32
@@ -53,7 +51,7 @@ class _Ref:
 
 
 class Place(NamedTuple):
-    """An equation after those that hold it, the iterations of their loops, and their shard_map."""
+    """The call stack down to an equation, the loop indices, and the `shard_map` around it."""
 
     calls: tuple[Equation, ...] = ()
     iterations: tuple[int, ...] = ()
@@ -88,7 +86,9 @@ def typed(array: Any, like: Any) -> Any:
     return jax.device_put(np.asarray(array).astype(like.dtype), sharding)
 
 
-def trace(f: Callable[..., Tree], args: tuple[Tree, ...]) -> tuple[Jaxpr, list[tuple[str, Any]]]:
+def jaxpr_of_call(
+    f: Callable[..., Tree], args: tuple[Tree, ...]
+) -> tuple[Jaxpr, list[tuple[str, Any]]]:
     """The jaxpr of `f(*args)`, and the name and value of each array that it takes.
 
     A Python float counts as an array, unless `f` needs its value, as to branch on it.
@@ -103,22 +103,17 @@ def trace(f: Callable[..., Tree], args: tuple[Tree, ...]) -> tuple[Jaxpr, list[t
             whole = refill(args, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
             return jax.tree.leaves(partition(f(*whole), is_array)[0])
 
-        return jax.make_jaxpr(flat)(taken), [(labels[i], array) for i, array in taken.items()]
+        return fresh_jaxpr(flat, taken)[0], [(labels[i], array) for i, array in taken.items()]
 
     # A fault that has nothing to do with these floats raises again from the last trace.
-    with suppress(Exception):
+    with suppress(Refusal):
         return traced(floats)
     allowed: list[int] = []
     for i in floats:
-        with suppress(Exception):
+        with suppress(Refusal):
             traced([*allowed, i])
             allowed.append(i)
     return traced(allowed)
-
-
-def argument_names(f: Callable[..., Tree], args: tuple[Tree, ...]) -> Sequence[str]:
-    """A name for each leaf of the arguments, such as `params['w']`."""
-    return jax.api_util.debug_info("jaxnet", f, args, {}).arg_names or ()
 
 
 class Tape:
@@ -150,25 +145,17 @@ class Tape:
 
     def run(self, jaxpr: Jaxpr, operands: Sequence[Any], place: Place | None = None) -> list[Any]:
         """Step through a jaxpr, and give its results."""
-        inner: Jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-        place = place or Place()
-        known = dict(zip(inner.invars, operands, strict=True))
-        for operand, name in zip(operands, inner.debug_info.arg_names or (), strict=False):
-            if isinstance(operand, Value) and not name.startswith(
-                ("args[", "flat_args[", "arrays[")
-            ):
+        outer = place or Place()
+        for operand, name in zip(operands, input_names(jaxpr), strict=False):
+            if isinstance(operand, Value):
                 operand.name = operand.name or name
-        for var, const in zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=True):
-            known[var] = _Ref(Value(const[...])) if is_ref(var.aval) else _constant(const, place)
 
-        def read(atom: Any) -> Any:
-            return _constant(atom.val, place) if isinstance(atom, core.Literal) else known[atom]
+        def step(equation: Equation, operands: list[Any]) -> list[Any]:
+            return self._equation(
+                equation, operands, outer._replace(calls=(*outer.calls, equation))
+            )
 
-        for equation in inner.eqns:
-            here = place._replace(calls=(*place.calls, equation))
-            results = self._equation(equation, list(map(read, equation.invars)), here)
-            known.update(zip(equation.outvars, results, strict=True))
-        return list(map(read, inner.outvars))
+        return interpret(jaxpr, operands, step, partial(_constant, outer))
 
     def pull_back(self, results: Sequence[Value], cotangents: Sequence[Any]) -> None:
         """Send cotangents from the results to every value that they depend on."""
@@ -182,11 +169,12 @@ class Tape:
             if any(value in cotangents for value in step.results):
                 received = [cotangents.pop(value, None) for value in step.results]
                 live = [value.tangent for value in step.operands]
-                try:
+                gradients = None
+                with optional("reverse mode for some operations"):
                     gradients = pull(step.operation, step.arrays, live, received)
-                except Exception:  # It has no reverse mode, and what lies before it still counts.
-                    log_cause("reverse mode for one step")
-                    gradients = list(map(self.noise, live))
+                gradients = gradients or list(
+                    map(self.noise, live)
+                )  # what lies before still counts
                 _added(cotangents, step.operands, gradients)
                 if keep:
                     step.gradients = gradients
@@ -197,37 +185,50 @@ class Tape:
     def _step(self, operation: Operation, operands: list[Value], place: Place) -> list[Value]:
         arrays, tangents = [v.array for v in operands], [v.tangent for v in operands]
         if not any(value.is_live for value in operands):
-            values = list(map(Value, operation.run(*arrays)))
+            values = list(map(Value, operation(*arrays)))
         elif pushed := self._pushed(operation, arrays, tangents):
-            values = list(map(Value, *pushed))
-            if jaxprs.is_rule(place.calls[-1]) and not any(value.is_live for value in values):
-                # A rule that drops every tangent must not take itself off the gradient's path.
-                values = list(map(Value, pushed[0], _zeros(pushed[0])))
+            results, moved = pushed
+            if jaxprs.is_rule(place.calls[-1]):
+                moved = combine(moved, self._dropped(operation, arrays, tangents, results, moved))
+            values = list(map(Value, results, moved))
         else:  # JAX takes every float from a custom_vjp to be live. Its function shows what moves.
             if not (pushed := self._pushed(plain(operation), arrays, tangents)):
-                results = operation.run(*arrays)
+                results = operation(*arrays)
                 pushed = results, list(map(self.noise, results))
             values = list(map(Value, pushed[0], combine(pushed[1], _zeros(pushed[0]))))
         self.steps.append(Step(operation, operands, values, place))
         return values
 
+    def _dropped(
+        self, rule: Operation, arrays: list[Any], tangents: list[Any], results: Any, moved: Any
+    ) -> list[Any]:
+        """Zeros for the results of a rule that may move, though it gave them no tangent.
+
+        A rule must not take them off the gradient's path, where nothing would check its claim.
+        """
+        zeros = _zeros(results)
+        if all(m is None for m in moved):
+            return zeros
+        is_in_doubt = any(m is None and z is not None for m, z in zip(moved, zeros, strict=True))
+        if is_in_doubt and (pushed := self._pushed(plain(rule), arrays, tangents)):
+            return [None if true is None else z for true, z in zip(pushed[1], zeros, strict=True)]
+        return zeros
+
     def _pushed(self, operation: Operation, arrays: list[Any], tangents: list[Any]) -> Any:
-        """What `push` gives, or None if the operation has no forward mode."""
+        """What `push` gives, or None if the operation has no forward mode, like a custom_vjp."""
         try:
             return None if operation in self._without_jvp else push(operation, arrays, tangents)
-        except Exception:
-            log_cause("forward mode for one step")
+        except Refusal:
             self._without_jvp.add(operation)
             return None
 
     def _equation(self, equation: Equation, operands: list[Any], place: Place) -> list[Any]:
-        name = equation.primitive.name
         values = [item.contents if isinstance(item, _Ref) else item for item in operands]
         self.entered.setdefault(equation, False)
-        if name in ("new_ref", "freeze"):
-            return [_Ref(values[0])] if name == "new_ref" else values
-        loops = {"cond": self._cond, "while": self._while, "scan": self._scan}
-        walk = (loops | {"shard_map": self._shard_map}).get(name)
+        if has(equation, Trait.MAKES_REF | Trait.FREEZES_REF):
+            return [_Ref(values[0])] if has(equation, Trait.MAKES_REF) else values
+        loops = {p.cond_p: self._cond, p.while_p: self._while, p.scan_p: self._scan}
+        walk = self._shard_map if has(equation, Trait.SHARD_MAP) else loops.get(equation.primitive)
         walk = walk or (self._call if jaxprs.body(equation) else None)
         live = any(value.is_live for value in values)
         if walk and self._enters(equation, live):
@@ -252,17 +253,16 @@ class Tape:
         branch, *others = np.unique(operands[0].array)
         if others:
             raise NotImplementedError("the shards take different branches")
-        return self.run(equation.params["branches"][branch], operands[1:], place)
+        return self.run(programs_of(equation)[branch], operands[1:], place)
 
     def _while(self, equation: Equation, operands: list[Any], place: Place) -> list[Any]:
-        params, count = equation.params, 0
-        middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        carry = operands[end:]
+        loop = while_of(equation)
+        carry, count = operands[loop.carry], 0
         while True:
-            (going,) = self.run(params["cond_jaxpr"], operands[:middle] + carry, place.at(count))
+            (going,) = self.run(loop.test, operands[loop.test_constants] + carry, place.at(count))
             if not np.any(going.array):
                 return carry
-            new = self.run(params["body_jaxpr"], operands[middle:end] + carry, place.at(count))
+            new = self.run(loop.body, operands[loop.body_constants] + carry, place.at(count))
             if not np.all(going.array):  # Under vmap, each member stops in its own time.
                 if place.shard_map:
                     raise NotImplementedError("the shards stop at different times")
@@ -271,19 +271,13 @@ class Tape:
             carry, count = new, count + 1
 
     def _scan(self, equation: Equation, operands: list[Any], place: Place) -> list[Any]:
-        body, length = equation.params["jaxpr"], equation.params["length"]
-        if not length:
+        body, order, fixed, carried = scan_of(equation)
+        if not order:
             raise NotImplementedError("the loop is empty")
-
-        def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-            return sum(a.aval.ndim == b.ndim for a, b in zip(outer, inner, strict=True))
-
-        carried = unstacked(equation.outvars, body.out_avals)
-        fixed = unstacked(equation.invars, body.in_avals) - carried
         carry = operands[fixed : fixed + carried]
         columns = [self._unstack(value, place) for value in operands[fixed + carried :]]
-        rows: list[Any] = [None] * length
-        for i in range(length)[:: -1 if equation.params["reverse"] else 1]:
+        rows: list[Any] = [None] * len(order)
+        for i in order:
             row = [column[i] for column in columns]
             results = self.run(body, operands[:fixed] + carry + row, place.at(i))
             carry, rows[i] = results[:carried], results[carried:]
@@ -304,23 +298,23 @@ class Tape:
         return self._step(_JOIN, [self._stack(half, place) for half in halves], place)[0]
 
     def _shard_map(self, equation: Equation, operands: list[Any], place: Place) -> list[Any]:
-        params, body = equation.params, equation.params["jaxpr"]
+        body, *_, in_specs, out_specs = shards_of(equation)
         if place.shard_map or any(isinstance(item, _Ref) for item in operands):
             raise NotImplementedError("the shard_map is inside another, or takes a ref")
-        entry = on_shards(equation, _PASS, params["in_specs"], body.invars)
+        entry = on_shards(equation, _PASS, in_specs, body.invars)
         shards = self._step(entry, operands, place)
         shards = self.run(body, shards, place._replace(shard_map=equation))
-        return self._step(
-            on_shards(equation, _PASS, body.outvars, params["out_specs"]), shards, place
-        )
+        return self._step(on_shards(equation, _PASS, body.outvars, out_specs), shards, place)
 
 
-def _constant(array: Any, place: Place) -> Value:
+def _constant(place: Place, array: Any, aval: Any) -> Any:
+    if is_ref(aval):
+        return _Ref(Value(array[...]))
     if place.shard_map is None:
         return Value(array)
-    params = place.shard_map.params
-    sizes = [params["mesh"].shape[axis] for axis in params["newly_manual_axes"]]
-    return Value(jnp.stack([array] * (1 if params["check_vma"] else int(np.prod(sizes))), -1))
+    shards = shards_of(place.shard_map)
+    sizes = [shards.mesh.shape[axis] for axis in shards.axes]
+    return Value(jnp.stack([array] * (1 if shards.is_typed else int(np.prod(sizes))), -1))
 
 
 def _zeros(arrays: Sequence[Any]) -> list[Any]:

@@ -11,14 +11,18 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxnet.check.access.compiled import optional, rounded_to, settings, widened
+from jaxnet.check.access.compiled import settings, widened
 from jaxnet.check.access.layout import Vector, length
 from jaxnet.check.access.point import point_in
-from jaxnet.check.programs import jaxprs, names
+from jaxnet.check.attempts import optional
+from jaxnet.check.programs import jaxprs
 from jaxnet.check.programs.paths import with_cut
+from jaxnet.check.programs.running import jitted
 from jaxnet.check.reports.evidence import Evidence
 from jaxnet.check.slopes.differences import Direction, Line
 from jaxnet.check.slopes.measure import CLEAR
+from jaxnet.core.programs import names
+from jaxnet.core.programs.primitives import Equation
 from jaxnet.core.trees import float_info
 
 MOST_PATHS = 300
@@ -74,7 +78,7 @@ def _stopped(e: Evidence) -> str:
     entry, wide, slope = e.finding.entry, e.gradients.wide, e.finding.numeric.centre
     if e.run or e.formula.disputed[entry] or wide.compiled.subject.reference:
         return ""
-    unstopped = wide.compiled.differentiate(partial(jaxprs.without_rules, stops=False))
+    unstopped = wide.compiled.differentiate(stops=False)
     if abs(wide.gradient(unstopped)[entry] - slope) < abs(e.finding.hand - slope) / CLEAR:
         return "a stop_gradient on the path hides part of the slope, from autodiff too"
     return "autodiff agrees with the rule, but the function's own values do not"
@@ -100,7 +104,9 @@ def _precision_lost(e: Evidence) -> str:
         exact = point_in(compiled, compiled.args, widened(as_run.fixed))
         unrounded = exact.gradient(compiled.rule, None, as_run.cotangent)[e.entries]
         if length(unrounded - e.true) < length(e.hand - e.true) / 4:
-            dtype = max([e.leaf.dtype, *rounded_to(rule.jaxpr)], key=lambda d: float_info(d).eps)
+            dtype = max(
+                [e.leaf.dtype, *jaxprs.rounded_to(rule.jaxpr)], key=lambda d: float_info(d).eps
+            )
             return (
                 f"precision is lost: the formula is right in float64, but rounding to {dtype} "
                 f"inside the rule puts it off by {e.error:.0e}. Look for a running sum, a saved "
@@ -259,21 +265,20 @@ def _dropped_term(e: Evidence) -> str:
     jaxpr, inputs = wide.compiled.function.jaxpr, wide.compiled.inputs
     if not wide.compiled.autodiff or not jaxpr or len(list(jaxprs.equations(jaxpr))) > MOST_PATHS:
         return ""
-    makers: list[jaxprs.Equation] = []
+    makers: list[Equation] = []
 
-    @jax.jit
-    def gradient(cut: int, leaves: list[Vector], cotangents: list[Vector]) -> list[Vector]:
-        function = with_cut(jaxpr, cut, makers.append)
-        _, back = jax.vjp(lambda a: function(*a, *jax.tree.leaves(wide.fixed)), leaves)
+    def without_path(cut: int, leaves: list[Vector], cotangents: list[Vector]) -> list[Vector]:
+        fixed = jax.tree.leaves(wide.fixed)
+        _, back = jax.vjp(lambda a: with_cut(jaxpr, [*a, *fixed], cut, makers.append), leaves)
         return list(back(cotangents)[0])
 
     with optional("a hint"), settings(wide.compiled.wide):
         point = inputs.unpack(wide.x), wide.compiled.outputs.unpack(wide.cotangent, dual=True)
-        gradient(-1, *point)
+        gradient, _ = jitted(without_path, 0, *point)
         for cut, maker in enumerate(makers):
             guess = inputs.pack(gradient(cut, *point), dual=True)[e.entries]
             if length((guess - e.hand)[e.smooth]) < length((e.true - e.hand)[e.smooth]) / CLEAR:
-                what = maker.params.get("name") or maker.primitive.name
+                what = names.operation_name(maker)
                 return (
                     "a term is dropped: the rule gives the gradient without one path through "
                     f"{what} at {names.user_frame([maker])}"

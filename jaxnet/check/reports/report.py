@@ -13,8 +13,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from jaxnet.check.attempts import scope
 from jaxnet.check.verdicts.finding import Coverage
-from jaxnet.check.verdicts.table import Verdict
+from jaxnet.check.verdicts.table import VERDICTS, Verdict
 from jaxnet.core.validate import printable
 
 
@@ -66,6 +67,11 @@ class Row:
     cotangent: str = ""
     excuses: tuple[str, ...] = ()
 
+    @property
+    def fails(self) -> bool:
+        """Whether it keeps a check from passing."""
+        return self.verdict not in ("ok", "inexact")
+
 
 @dataclass(frozen=True, repr=False)
 class Report:
@@ -76,12 +82,14 @@ class Report:
         args: The failing arguments, if a search found some.
         found: What is special about them.
         line: The source text of a check that fails on them.
+        skipped: What the check did without because the user's code refused it, and why.
     """
 
     rows: tuple[Row, ...]
     args: tuple[Any, ...] | None = field(default=None, compare=False)
     found: str = ""
     line: str = ""
+    skipped: tuple[str, ...] = ()
 
     @property
     def verdict(self) -> Verdict:
@@ -119,13 +127,13 @@ class Report:
 
     def _headline(self) -> str:
         verdicts = [row.verdict for row in self.rows]
-        order = ("wrong", "inconclusive", "inexact", "ok")
-        counts = ", ".join(f"{verdicts.count(v)} {v}" for v in order if v in verdicts)
+        counts = ", ".join(f"{verdicts.count(v)} {v}" for v in VERDICTS[::-1] if v in verdicts)
         return f"Gradient check: {self.verdict} ({counts})"
 
     def _notes(self) -> list[str]:
         noted = (row for row in self.rows if row.hint)
         notes = [f"{row.rule} {row.leaf}".strip() + f": {row.hint}" for row in noted]
+        notes += [f"Done without {what}" for what in self.skipped]
         return [printable(note) for note in (*notes, self.found) if note]
 
 
@@ -141,12 +149,13 @@ def conclude(rows: Report | Iterable[Row], raises: bool) -> Report:
     """The report of these rows, raised as a `GradientError` unless it is ok."""
     __tracebackhide__ = True  # pytest shows the caller's line and the table
     report = rows if isinstance(rows, Report) else Report(tuple(rows))
+    report = replace(report, skipped=tuple(map(": ".join, scope().skipped.items())))
     if raises and not report:
         raise GradientError(report)
     return report
 
 
-def excuse(row: Row) -> Row:
+def as_inexact(row: Row) -> Row:
     """The row of a rule that differs on purpose: measured, but no failure unless it is NaN."""
     if row.verdict == "ok" or not math.isfinite(row.hand):
         return row

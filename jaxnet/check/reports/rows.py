@@ -13,6 +13,7 @@ from jaxnet.check.reports.report import Row
 from jaxnet.check.verdicts.as_run import AsRun
 from jaxnet.check.verdicts.finding import Finding
 from jaxnet.check.verdicts.formula import Formula
+from jaxnet.check.verdicts.table import severity
 
 
 class Answer(NamedTuple):
@@ -63,8 +64,7 @@ def of_run(cotangent: str, run: AsRun, leaf: Leaf, main: bool) -> Answer:
 
 def row_of(rule: str, leaf: Leaf, answers: list[Answer], hint: Callable[[Evidence], str]) -> Row:
     """The row of the worst answer, or else of the main one with the worst error of all."""
-    order = ["wrong", "inconclusive", "ok"]
-    row, evidence = min(answers, key=lambda a: (order.index(a.row.verdict), a.row.index is None))
+    row, evidence = max(answers, key=lambda a: (severity(a.row.verdict), a.row.index is not None))
     row = replace(row, rule=rule, path=leaf.path, leaf=keystr(leaf.path))
     if evidence:
         row = replace(row, hint=hint(evidence), error=evidence.error)

@@ -33,7 +33,10 @@ def saturation(gradients: Gradients, eps: float) -> Vector:
     """
     reach, steepest = STEEPER * gradients.scale, np.zeros(len(gradients.scale))
     for shrink in SHRINKS:
-        slope = largest(gradients.nearby(shrink * gradients.guide.x, c) for c in gradients.likes(2))
+        slope = largest(
+            gradients.nearby(shrink * gradients.reference_point.x, c)
+            for c in gradients.sign_flipped_cotangents(2)
+        )
         peak = shrink * slope > reach
         reach, steepest = np.where(peak, shrink * slope, reach), np.where(peak, slope, steepest)
     hidden = gradients.resolvable > ROUNDINGS * gradients.scale

@@ -244,10 +244,4 @@ def _without_autodiff(witnesses: Witnesses | None) -> Witnesses | None:
 
 def _rounds_on_purpose(dispute: Dispute) -> bool:
     jaxpr = dispute.gradients.wide.compiled.function.jaxpr
-    return jaxpr is not None and any(map(_rounds, jaxprs.equations(jaxpr)))
-
-
-def _rounds(equation: jaxprs.Equation) -> bool:
-    name, kinds = equation.primitive.name, [atom.aval for atom in equation.invars]
-    truncates = name == "convert_element_type" and equation.params["new_dtype"].kind in "iu"
-    return name in ("floor", "ceil", "round", "rem") or (truncates and kinds[0].dtype.kind == "f")
+    return jaxpr is not None and jaxprs.rounds_to_integers(jaxpr)

@@ -106,7 +106,7 @@ class Formula:
         strict = share * scale + compiled.inputs.spacing(np.zeros_like(scale))  # or underflow
         if (self.gaps <= strict).all():
             return strict, 0, {}
-        # Zeros that the rule alone vouches for hold no rounding to excuse.
+        # Without autodiff, a claimed zero gets no tolerance.
         is_bare = np.isnan(self.autodiff) & (self.claimed == 0)
         zero = gradients.allowed(allowances.zero_gradient, compiled.eps)
         zero = np.where(is_bare, 0, zero * eps / compiled.eps)
@@ -202,7 +202,7 @@ class Formula:
         seen = strict + float(measured.best.bound) + (0 if kinked else miss)
         if kinked and measured.best.kink and verdict == "ok" and not excuses:
             excuses = ("kink",)
-        if not self.claimed[entries].any() and measured.is_terraced:  # leaps passed for noise
+        if not self.claimed[entries].any() and measured.is_terraced:  # jumps inflated the noise
             seen, excuses = strict, excuses or ("stairs",)
         if single and (agreed or self._beside_kink(int(entries[0]), measured)):
             seen = min(seen, max(self.rounding[entries[0]], np.nan_to_num(self.gaps[entries[0]])))

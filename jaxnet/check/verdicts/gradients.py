@@ -12,7 +12,7 @@ from jaxnet.check.access.compiled import SINGLE, Widened
 from jaxnet.check.access.layout import Vector, rms
 from jaxnet.check.access.point import Point
 from jaxnet.check.programs import loops
-from jaxnet.check.programs.promotion import constants_eps
+from jaxnet.check.programs.jaxprs import constants_eps
 
 DRAWS = 3
 """How many random draws a scale is taken from. One alone can be small by chance."""
@@ -84,22 +84,25 @@ class Gradients:
         return max(min(source.eps, rounded), floor)  # a rule cannot be coarser than its function
 
     @property
-    def guide(self) -> Point:
-        """Where `nearby` runs."""
+    def reference_point(self) -> Point:
+        """The point in the widest dtype that has autodiff, or else in the widest with the rule."""
         return self.wide if self.wide.compiled.autodiff else self.formula
 
     def nearby(self, x: Vector | None = None, cotangent: Vector | None = None) -> Vector:
         """The best gradient that comes cheap: autodiff's, or else the formula's."""
         self.tick()
-        compiled = self.guide.compiled
-        x = self.guide.x if x is None else compiled.inputs.rounded(x)
-        return self.guide.gradient(compiled.autodiff or compiled.rule, x, cotangent)
+        compiled = self.reference_point.compiled
+        x = self.reference_point.x if x is None else compiled.inputs.rounded(x)
+        return self.reference_point.gradient(compiled.autodiff or compiled.rule, x, cotangent)
 
     def neighbours(self, distance: float) -> Iterator[Vector]:
         """`nearby` at opposite pairs of points, about this share of each entry away."""
         for _ in range(NEIGHBOURS):
-            offset = distance * self.guide.nudge(self.rng)
-            yield from (self.nearby(self.guide.x + offset), self.nearby(self.guide.x - offset))
+            offset = distance * self.reference_point.nudge(self.rng)
+            yield from (
+                self.nearby(self.reference_point.x + offset),
+                self.nearby(self.reference_point.x - offset),
+            )
 
     @cached_property
     def scale(self) -> Vector:
@@ -110,7 +113,10 @@ class Gradients:
     @cached_property
     def may_cancel(self) -> Vector:
         """The entries that are 0, and all of a leaf in which the outputs' signs matter: sums."""
-        sizes = [np.abs(self.nearby(None, cotangent)) for cotangent in self.likes(DRAWS + 1)]
+        sizes = [
+            np.abs(self.nearby(None, cotangent))
+            for cotangent in self.sign_flipped_cotangents(DRAWS + 1)
+        ]
         size = np.max(sizes, axis=0)
         is_sum = self.by_leaf(np.any, np.ptp(sizes, axis=0) > self.step**0.5 * size)
         return np.asarray(is_sum.astype(bool) | ((size == 0) & (self.hand != 0)))
@@ -118,7 +124,7 @@ class Gradients:
     @property
     def step(self) -> float:
         """A share of x wide enough for noise not to count, and for a saturated slope to change."""
-        return max(slack(self.guide.compiled.eps), 4 * SINGLE)
+        return max(slack(self.reference_point.compiled.eps), 4 * SINGLE)
 
     @cached_property
     def sensitivity(self) -> Vector:
@@ -126,11 +132,13 @@ class Gradients:
         step = self.step
 
         def change(offset: Vector, cotangent: Vector) -> Vector:
-            near, far = (self.nearby(self.guide.x + k * offset, cotangent) for k in (1, 2))
+            near, far = (
+                self.nearby(self.reference_point.x + k * offset, cotangent) for k in (1, 2)
+            )
             return np.asarray(np.abs(far - near))
 
-        offsets = (step * self.guide.nudge(self.rng) for _ in range(DRAWS))
-        pairs = zip(offsets, self.likes(DRAWS), strict=True)
+        offsets = (step * self.reference_point.nudge(self.rng) for _ in range(DRAWS))
+        pairs = zip(offsets, self.sign_flipped_cotangents(DRAWS), strict=True)
         return largest(np.fmin(change(a, c), change(-a, c)) for a, c in pairs) / step
 
     @cached_property
@@ -144,7 +152,7 @@ class Gradients:
             return largest(np.fmin(self._roughness(a), self._roughness(-a)) for a in steps)
         offsets = [0, *(2 * as_run.compiled.eps * as_run.nudge(self.rng) for _ in range(DRAWS))]
         points = (as_run.compiled.inputs.rounded(as_run.x + offset) for offset in offsets)
-        pairs = zip(points, self.likes(DRAWS + 1), strict=True)
+        pairs = zip(points, self.sign_flipped_cotangents(DRAWS + 1), strict=True)
         return largest(as_run.gradient(plain, x, c) - self.nearby(x, c) for x, c in pairs)
 
     @cached_property
@@ -171,7 +179,7 @@ class Gradients:
         """For a leaf whose gradient is zero or mere noise, the slope that its size stands for."""
         point, level = self.as_run, np.zeros(len(self.as_run.x))
         sizes = np.abs(point.cotangent) * np.maximum(np.nan_to_num(np.abs(point.y), posinf=0), 1)
-        step = 4 * self.guide.compiled.eps
+        step = 4 * self.reference_point.compiled.eps
         for leaf in point.compiled.inputs.leaves:
             usual = rms(sizes[~point.unweighted]) / point.typical(leaf)
             if rms(self.scale[leaf.span]) > slack(max(step, self.constants_eps)) * usual:
@@ -179,7 +187,8 @@ class Gradients:
             # Noise changes wholly when the inputs move by a few roundings.
             cotangent = self.wide.cotangent * (self.signs[0] if self.signs else 1)
             places = (
-                self.guide.x + k * step * self.guide.nudge(self.rng) for k in range(DRAWS + 1)
+                self.reference_point.x + k * step * self.reference_point.nudge(self.rng)
+                for k in range(DRAWS + 1)
             )
             here, *near = (np.nan_to_num(self.nearby(x, cotangent)[leaf.span]) for x in places)
             if rms(here) <= 4 * rms(largest(there - here for there in near)):
@@ -214,13 +223,13 @@ class Gradients:
         halves = np.resize(np.array([1, -1], np.int8), len(self.wide.y))
         return [self.rng.permuted(halves) for _ in range(DRAWS * (len(halves) > 1))]
 
-    def likes(self, count: int) -> Iterator[Vector]:
+    def sign_flipped_cotangents(self, count: int) -> Iterator[Vector]:
         """The cotangent and others of its size, since terms may cancel under this one alone."""
         return (sign * self.wide.cotangent for sign in islice(cycle([1, *self.signs]), count))
 
     def _roughness(self, offset: Vector) -> Vector:
         """A third difference, all on one side of the point, since it may be a kink."""
-        values = [self.nearby(self.guide.x + k * offset) for k in (1, 2, 3, 4)]
+        values = [self.nearby(self.reference_point.x + k * offset) for k in (1, 2, 3, 4)]
         return np.asarray(np.abs(np.diff(values, 3, axis=0)[0]))
 
     @cached_property

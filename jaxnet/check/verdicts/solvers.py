@@ -8,7 +8,6 @@ from jaxnet.check.access.compiled import DOUBLE, Compiled, Program
 from jaxnet.check.access.layout import Leaf, Vector, largest_finite, length
 from jaxnet.check.access.point import rounds_inside
 from jaxnet.check.programs import jaxprs, loops
-from jaxnet.check.programs.promotion import is_sampler
 from jaxnet.check.slopes.differences import Line
 from jaxnet.check.slopes.probes import probes
 from jaxnet.check.verdicts.gradients import Gradients
@@ -33,7 +32,9 @@ def solves_adjoint(compiled: Compiled) -> bool:
 
 def samples(program: Program) -> bool:
     """Whether the program draws numbers by rejection, from a law that depends on floats."""
-    return program.jaxpr is not None and any(map(is_sampler, jaxprs.equations(program.jaxpr)))
+    return program.jaxpr is not None and any(
+        map(jaxprs.is_sampler, jaxprs.equations(program.jaxpr))
+    )
 
 
 def may_be_a_solver(gradients: Gradients) -> bool:

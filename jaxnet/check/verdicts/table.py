@@ -5,6 +5,14 @@ from typing import Literal, NamedTuple, TypeAlias
 
 Verdict: TypeAlias = Literal["ok", "wrong", "inconclusive"]
 
+VERDICTS = ("ok", "inexact", "inconclusive", "wrong")
+"""From the best to the worst. Only a row can be `inexact`, which does not fail a check."""
+
+
+def severity(verdict: str) -> int:
+    """A key for which `max` gives the worst verdict."""
+    return VERDICTS.index(verdict)
+
 
 class Interval(NamedTuple):
     """The numbers within `radius` of `centre`."""

@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet.core.digest import Digest, joined, output_digests
+from jaxnet.core.programs.digest import Digest, joined, output_digests
+from jaxnet.core.programs.jitted import specs
 from jaxnet.core.sharding import with_automatic_axes
 from jaxnet.core.trees import Tree, float_info, is_inexact, refill
 from jaxnet.objective import Batch
@@ -23,7 +24,6 @@ from jaxnet.train.data.source import Source
 from jaxnet.train.data.stream import Stream
 from jaxnet.train.devices.mesh import on_host
 from jaxnet.train.evaluate import BATCH_SIZE, tally_all
-from jaxnet.train.programs.cache import specs
 from jaxnet.train.run import Run
 from jaxnet.train.steps import Plan, step_mode, update
 from jaxnet.train.stopping import EarlyStopping

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxnet.core.programs.jitted import specs
 from jaxnet.core.trees import Tree
 from jaxnet.core.validate import count_examples
 from jaxnet.objective import Batch
@@ -16,7 +17,6 @@ from jaxnet.train.data.mapped import is_mapped, release, row_reader
 from jaxnet.train.data.shuffle import epoch_order, striped_order
 from jaxnet.train.data.source import Piece, Source, room_for
 from jaxnet.train.devices.mesh import from_mesh, gathered
-from jaxnet.train.programs.cache import specs
 from jaxnet.train.run import Run
 from jaxnet.train.steps import Plan
 

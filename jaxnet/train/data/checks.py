@@ -2,20 +2,19 @@
 
 import math
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxnet.core.layer import Mode, Params
+from jaxnet.core.programs.jitted import Jitted, specs
 from jaxnet.core.trees import Tree, all_finite, is_inexact, is_traced, widen
 from jaxnet.core.validate import count_examples, require_finite
 from jaxnet.objective import Batch
 from jaxnet.train.devices.mesh import gathered
 from jaxnet.train.metrics import Tally
 from jaxnet.train.models import Model
-from jaxnet.train.programs.cache import Compiled, specs
 
 EXPLAINED_TOGETHER = 256
 """So many examples are run outside compiled code, to hear why their result is not finite."""
@@ -29,8 +28,7 @@ class DataCheck:
     """
 
     def __init__(self, model: Model) -> None:
-        self.model, self._output = model, Compiled(_output, model)
-        self._outputs: dict[bool, Any] = {}  # the latest, in training and in evaluation
+        self.model, self._output = model, Jitted(_output, model)
 
     def __call__(
         self, name: str, params: Params, data: Batch, mode: Mode, like: Batch = None
@@ -38,11 +36,7 @@ class DataCheck:
         """Check the whole of the data, or else a part that is used in batches `like` this one."""
         self.model.inputs(name, data)
         count = count_examples(name, data)
-        form = _form((params, data, like))
-        before, y = self._outputs.get(mode.train, (None, None))
-        if form != before:
-            y = specs(self._output.shapes(params, data if like is None else like, mode), count)
-            self._outputs[mode.train] = form, y
+        y = specs(self._output.shapes(params, data if like is None else like, mode), count)
         if y is not None and not is_traced(data[1:]):
             try:
                 self.model.check_targets(y, (None, *gathered(data[1:])), like is None)
@@ -58,7 +52,7 @@ def screen(tree: Tree) -> jax.Array:
 
 def may_be_non_finite(tree: Tree) -> bool:
     """A quick look at a tree on the device. Traced values pass it."""
-    return fails(_screen(tree))
+    return fails(Jitted(screen)(tree))
 
 
 def fails(screened: jax.Array) -> bool:
@@ -85,21 +79,13 @@ def explain_non_finite(name: str, model: Model, params: Params, data: Batch, mod
     require_finite("params", params)
     if not model.by_hand:  # an outside model has nothing more to say
         return
-    tally = Compiled(_tally, model)
+    tally = Jitted(_tally, model)
     for first in range(0, count_examples(name, data), EXPLAINED_TOGETHER):
         some = jax.tree.map(operator.itemgetter(slice(first, first + EXPLAINED_TOGETHER)), data)
         if not all_finite(tally(params, some, mode).sums["loss"]):
             if model.weight(some):
                 model.tally(params, some, mode)  # outside `jit`, a layer or a loss can raise
             return
-
-
-_screen = jax.jit(screen)
-
-
-def _form(tree: Tree) -> Any:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, [getattr(a, "aval", None) or (np.shape(a), np.result_type(a)) for a in leaves]
 
 
 def _tally(model: Model, params: Params, batch: Batch, mode: Mode) -> Tally:

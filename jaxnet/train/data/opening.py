@@ -9,6 +9,7 @@ import numpy as np
 from jaxnet.core.arrays import as_batch
 from jaxnet.core.batches import count_rows
 from jaxnet.core.layer import Mode, Params
+from jaxnet.core.programs.jitted import specs
 from jaxnet.objective import Batch
 from jaxnet.train.data.arrays import Arrays
 from jaxnet.train.data.checks import DataCheck
@@ -16,7 +17,6 @@ from jaxnet.train.data.source import Source
 from jaxnet.train.data.stream import Stream
 from jaxnet.train.devices.processes import Processes
 from jaxnet.train.models import Model
-from jaxnet.train.programs.cache import kept, specs
 
 CHECKED_TOGETHER = 256
 """The network is traced on so many examples to learn what the targets in a file must be like."""
@@ -26,7 +26,7 @@ def open_data(
     name: str, data: Any, model: Model, params: Params, mode: Mode, epoch: int, processes: Processes
 ) -> Source:
     """`data` as a source. A stream's first batch is read from `epoch`."""
-    refuses = kept(DataCheck, model)
+    refuses = DataCheck(model)
 
     def check(name: str, data: Batch, like: Batch = None) -> None:
         refuses(name, params, data, mode, like)

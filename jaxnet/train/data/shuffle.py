@@ -1,7 +1,6 @@
 """The order of the examples in an epoch."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnet.core.layer import child_key
+from jaxnet.core.programs.jitted import Jitted
 from jaxnet.train.run import Run
 
 ROUNDS = 32
@@ -46,12 +46,11 @@ def striped_order(run: Run, count: int, size: int, group: int) -> Iterator[np.nd
         )
         if which[-1] >= first + len(places):
             first, wanted = which[0], max(min(PLACES_AT_ONCE, stripes + 1), len(which))
-            places = np.asarray(_placed(key, stripes, first, wanted), np.int64)
+            places = np.asarray(Jitted(_placed, stripes, wanted)(key, first), np.int64)
         yield random.permutation((places[which - first] * length + within + shift) % count)
 
 
-@partial(jax.jit, static_argnums=(1, 3))
-def _placed(key: Array, stripes: int, first: int, count: int) -> Array:
+def _placed(stripes: int, count: int, key: Array, first: int) -> Array:
     """Where `count` stripes come from. A short one after the whole `stripes` stays in its place."""
     places = first + jnp.arange(count, dtype=jnp.int32)
     return jnp.where(places < stripes, shuffled(key, stripes, places), places)

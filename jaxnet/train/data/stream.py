@@ -11,13 +11,13 @@ import numpy as np
 
 from jaxnet.core.arrays import as_batch
 from jaxnet.core.batches import count_rows
+from jaxnet.core.programs.jitted import specs
 from jaxnet.core.trees import refill
 from jaxnet.core.validate import count_examples
 from jaxnet.objective import Batch
 from jaxnet.train.data.source import Piece, Source
 from jaxnet.train.devices.mesh import on_host
 from jaxnet.train.devices.processes import Processes
-from jaxnet.train.programs.cache import specs
 from jaxnet.train.run import Run
 from jaxnet.train.steps import Plan
 

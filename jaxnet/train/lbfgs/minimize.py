@@ -15,13 +15,13 @@ from jax.tree_util import keystr
 
 from jaxnet.core.arrays import as_batch
 from jaxnet.core.layer import Mode, Params
+from jaxnet.core.programs.jitted import Jitted
 from jaxnet.core.trees import is_traced, widen
 from jaxnet.core.validate import require_count, require_finite, require_number
 from jaxnet.objective import Batch
 from jaxnet.train.data.checks import DataCheck, explain_non_finite
 from jaxnet.train.lbfgs.stopping import CONVERGED, REASONS, lbfgs
 from jaxnet.train.models import AnyObjective, Model, as_model
-from jaxnet.train.programs.cache import Compiled
 
 
 @jax.tree_util.register_dataclass
@@ -87,7 +87,7 @@ def minimize(
     if tol is not None:
         require_number("tol", tol, least=0)
     model, batch = _checked(objective, params, batch, mode)
-    found: Minimum = Compiled(_minimize, model)(params, batch, mode, min(max_iter, 2**31 - 1), tol)
+    found: Minimum = Jitted(_minimize, model)(params, batch, mode, min(max_iter, 2**31 - 1), tol)
     if not is_traced(found.value) and not math.isfinite(found.value):
         explain_non_finite("batch", model, params, batch, mode)
     return found
@@ -104,7 +104,7 @@ def cost_function(
     model, batch = _checked(objective, params, batch, mode)
     require_finite("batch", model.inputs("batch", batch))
     params, batch = jax.device_put((params, batch))
-    start, cost = _raveled(params), Compiled(_cost, model)
+    start, cost = _raveled(params), Jitted(_cost, model)
 
     def vector(theta: Any) -> np.ndarray:
         if np.shape(theta) not in (start.shape, (start.size, 1)):

@@ -5,21 +5,23 @@ import linecache
 import os
 import re
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
+from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import primitives as p
 
-from jaxnet.check.programs.jaxprs import Equation
+from jaxnet.core.programs.parts import called, matrix_of
+from jaxnet.core.programs.primitives import Equation, Jaxpr, hijax_of
 
 _WRAPPERS = (os.path.join("_src", "custom_derivatives.py"), os.path.join("equinox", "_ad.py"))
 """Files that wrap a user's function in one of theirs, whose name says nothing."""
 
-_PLUMBING = tuple(
-    os.path.dirname(path) + os.sep for path in (jax.__file__, os.path.dirname(__file__))
-)
+_JAX, _JAXNET = Path(jax.__file__).parent, Path(__file__).parents[2]
+_PLUMBING = tuple(f"{p}{os.sep}" for p in (_JAX, _JAXNET / "check", _JAXNET / "core" / "programs"))
 _JAXS_MATHS = re.compile(r"jax.(_src.(lax|nn|numpy|scipy)|experimental)\b")
 _LIBRARIES = tuple(sysconfig.get_path(kind) for kind in ("purelib", "platlib", "stdlib"))
 
@@ -57,17 +59,33 @@ def rule_name(rule: Equation) -> str:
     if code := _code(rule):
         name, file, line = code.co_name, code.co_filename, str(code.co_firstlineno)
     elif (not file or file.endswith(_WRAPPERS)) and (frame := user_frame([rule])):
-        if file and (called := re.match(r"(\w+\.)*(\w+)\(", frame.text[frame.column :])):
-            name = called[2]  # The wrapped function left no trace, but it was called by a name.
+        if file and (call := re.match(r"(\w+\.)*(\w+)\(", frame.text[frame.column :])):
+            name = call[2]  # The wrapped function left no trace, but it was called by a name.
         file, line = frame.code.co_filename, str(frame.line)
     return f"{name} at {os.sep.join(file.split(os.sep)[-2:])}:{line}" if file else name
+
+
+def operation_name(equation: Equation) -> str:
+    """The name of a jitted function, or else of the primitive."""
+    return str(equation.params.get("name") or equation.primitive)
+
+
+def argument_names(f: Callable[..., Any], args: tuple[Any, ...]) -> Sequence[str]:
+    """A name for each leaf of the arguments, such as `params['w']`."""
+    return jax.api_util.debug_info("jaxnet", f, args, {}).arg_names or ()
+
+
+def input_names(jaxpr: Jaxpr) -> list[str]:
+    """The parameter that each input is passed as, or "" where only a wrapper has named it."""
+    given = getattr(jaxpr, "jaxpr", jaxpr).debug_info.arg_names or ()
+    return ["" if name.startswith(("args[", "flat_args[", "arrays[")) else name for name in given]
 
 
 def operand_names(rule: Equation) -> list[str]:
     """The parameter that each operand is passed as, or "" where there is none."""
     count, params, names = len(rule.invars), rule.params, []
-    if rule.primitive.name == "custom_linear_solve":
-        unknowns = count - sum(params["const_lengths"])
+    if rule.primitive is p.linear_solve_p:
+        unknowns = len(matrix_of(rule)[0].out_avals)
         names = ["b"] if unknowns == 1 else [f"b[{i}]" for i in range(unknowns)]
     elif function := _function(rule):
         # A custom_vjp keeps the names only with its forward rule, or in a jit that it wraps.
@@ -90,18 +108,16 @@ def operand_names(rule: Equation) -> list[str]:
 
 def _function(rule: Equation) -> Any:
     """The trace of the function that a rule was written for, if there is one."""
-    if "_prim" in rule.params:
-        hijax = rule.params["_prim"]
+    if hijax := hijax_of(rule):
         traced = getattr(getattr(hijax, "prim", hijax), "traced", None)
         return traced and traced.jaxpr
-    function = rule.params.get("call_jaxpr") or rule.params.get("callee")
-    return None if _is_root(rule) else function
+    return None if _is_root(rule) else called(rule)
 
 
 def _is_whole_jit(equation: Equation, function: Any) -> bool:
     """Whether the function of a rule is itself this jitted function."""
     name = str(function.jaxpr.debug_info.func_src_info).partition(" at ")[0]
-    return bool(equation.primitive.name == "jit" and equation.params["name"] == name)
+    return bool(equation.primitive is p.jit_p and equation.params["name"] == name)
 
 
 def _is_root(rule: Equation) -> bool:
@@ -115,8 +131,7 @@ def _definition(rule: Equation) -> tuple[str, str, str]:
         return name, *place.rpartition(":")[::2]
     if _is_root(rule):
         return "custom_root", "", ""
-    kind = type(rule.params["_prim"]).__name__ if "_prim" in rule.params else rule.primitive.name
-    return kind, "", ""
+    return type(hijax).__name__ if (hijax := hijax_of(rule)) else rule.primitive.name, "", ""
 
 
 def _code(rule: Equation) -> CodeType | None:

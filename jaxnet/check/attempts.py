@@ -1,0 +1,96 @@
+"""The user's code may raise in any way. A check may do without what that costs, and says so.
+
+Only what is raised inside `users_code` is ever caught. A fault of jaxnet's own comes out as it is.
+"""
+
+import functools
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_OUT_OF_MEMORY = re.compile(r"MemoryError|RESOURCE_EXHAUSTED|can't allocate memory")
+"""Python's, XLA's and PyTorch's words for it. What a callback raises comes back as text."""
+
+
+class Refusal(Exception):
+    """The user's code raised this one's cause, or cannot be run in the way that was tried."""
+
+
+@dataclass
+class Scope:
+    """What lasts for one public call.
+
+    Attributes:
+        skipped: For each thing that the check did without, why.
+        programs: The operations that it has compiled.
+        token: Sets its traces apart from those that JAX has kept.
+    """
+
+    skipped: dict[str, str] = field(default_factory=dict)
+    programs: dict[Any, Any] = field(default_factory=dict)
+    token: object = field(default_factory=object)
+
+
+_scope = ContextVar[Scope]("scope")
+
+
+def scope() -> Scope:
+    """That of the public call in progress."""
+    return _scope.get()
+
+
+def public(check: Callable[P, T]) -> Callable[P, T]:
+    """Give a check its scope, and let a refusal that ends it out as the user's own exception."""
+
+    @functools.wraps(check)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        __tracebackhide__ = True
+        outer = _scope.set(_scope.get(None) or Scope())
+        try:
+            return check(*args, **kwargs)
+        except Refusal as refusal:
+            cause = refusal.__cause__ or refusal
+        finally:
+            _scope.reset(outer)
+        raise cause
+
+    return call
+
+
+@contextmanager
+def users_code() -> Iterator[None]:
+    """Turn what is raised here into a `Refusal`, unless memory has run out."""
+    callbacks = logging.getLogger("jax._src.callback")  # it prints what a callback raises
+    callbacks.addFilter(silence := lambda _: False)
+    try:
+        yield
+    except Exception as error:
+        text = f"{type(error).__name__}: {error}"
+        if isinstance(error, Refusal | MemoryError) or _OUT_OF_MEMORY.search(text):
+            raise
+        innermost = re.findall(r"^\w*Error: .*", text, re.MULTILINE) or text.splitlines()[:1]
+        raise Refusal(innermost[-1]) from error
+    finally:
+        callbacks.removeFilter(silence)
+
+
+@contextmanager
+def optional(what: str) -> Iterator[None]:
+    """Go on without `what` if the user's code refuses it."""
+    try:
+        yield
+    except Refusal as refusal:
+        skip(what, refusal)
+
+
+def skip(what: str, refusal: Refusal) -> None:
+    """Put on the report that the check did without `what`. The traceback goes to the log."""
+    scope().skipped.setdefault(what, str(refusal))
+    logging.getLogger("jaxnet").debug("the check does without %s", what, exc_info=refusal)

@@ -1,0 +1,117 @@
+"""`jax.jit` for functions of networks, losses and optimisers.
+
+`jit` knows a static argument by its identity. So it compiles again for an equal optimiser, runs
+old code for a loss whose closed-over value has changed, and keeps every program for good. Here
+what is built in is known by equality, and anything else by the digest of a new trace.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+
+from jaxnet.core.programs.equality import key_of
+from jaxnet.core.programs.store import (
+    ROOM,
+    STORE,
+    Entry,
+    is_transformed,
+    own_code,
+    quick_options,
+    shared_code,
+)
+from jaxnet.core.sharding import with_automatic_axes
+from jaxnet.core.trees import Tree
+
+OWN_ROOM = 5 * ROOM
+"""How much one `Jitted` holds while it lives. It keeps the first shapes that it meets, since a
+stream comes round to each again just after a store of the latest would have dropped it."""
+
+ROOM_FOR_SHAPES = 1 / 16
+"""The shapes of a result hold no code."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    """All about a call's arguments and JAX's settings on which its trace depends."""
+
+    structure: Any
+    types: tuple[Any, ...]
+    context: tuple[Any, ...]
+    options: dict[str, Any] = field(hash=False)  # an option may hold a dict
+
+    @staticmethod
+    def of(leaves: list[Any], structure: Any) -> "Signature":
+        """The signature of a call with these flattened arguments, made now."""
+        context = jax.sharding.get_abstract_mesh(), is_transformed(), STORE.clearings
+        return Signature(structure, tuple(map(jax.typeof, leaves)), context, jax.config.values)
+
+
+class Jitted:
+    """`function(*settings, *arrays)` as a compiled function of the arrays.
+
+    The settings are read when arrays of a new shape come, and not again, so make a new `Jitted`
+    wherever they may have changed. If it is `quick`, the code is compiled with little optimisation.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], *settings: object, quick: bool = False
+    ) -> None:
+        self._function, self._settings, self._quick = function, settings, quick
+        self._key = key_of((function, settings, quick))
+        self._own: dict[Hashable, Any] = {}
+        self._room = 0.0
+
+    def __call__(self, *arrays: Tree) -> Any:
+        if jax.config.jax_disable_jit or (self._quick and is_transformed()):  # type: ignore[attr-defined, unused-ignore]
+            return self._function(*self._settings, *arrays)
+        leaves, structure = jax.tree.flatten(arrays)
+        code, results = self._find(Jitted._compiled, Signature.of(leaves, structure), arrays)
+        return results.unflatten(code(*leaves))
+
+    def shapes(self, *arrays: Tree) -> Any:
+        """What `jax.eval_shape` would give."""
+        arrays = specs(arrays)
+        return self._find(Jitted._shapes, Signature.of(*jax.tree.flatten(arrays)), arrays)
+
+    def __reduce__(self) -> Any:
+        return partial(Jitted, quick=self._quick), (self._function, *self._settings)
+
+    def _find(self, make: Callable[..., Entry], signature: Signature, arrays: Tree) -> Any:
+        if found := self._own.get(key := (make, signature)):
+            return found.value
+        made = partial(make, self, arrays)
+        found = made() if self._key is None else STORE.get((self._key, key), made)
+        if self._room < OWN_ROOM:
+            self._own[key], self._room = found, self._room + found.room
+        return found.value
+
+    def _compiled(self, arrays: Tree) -> Entry:
+        jaxpr, shapes = self._traced(arrays)
+        is_own = self._key is not None or is_transformed()
+        options = quick_options() if self._quick else None
+        code, room = (own_code if is_own else shared_code)(jaxpr, options)
+        return Entry((code, jax.tree.structure(shapes)), room)
+
+    def _shapes(self, arrays: Tree) -> Entry:
+        with jax.disable_jit(False):
+            return Entry(self._traced(arrays)[1], ROOM_FOR_SHAPES)
+
+    def _traced(self, arrays: Tree) -> Any:
+        def function(*arrays: Tree) -> Any:  # a new one, of which JAX has no old trace
+            return with_automatic_axes(partial(self._function, *self._settings), *arrays)
+
+        return jax.make_jaxpr(function, return_shape=True)(*arrays)
+
+
+def specs(tree: Tree, length: int | None = None) -> Tree:
+    """The shapes and dtypes that JAX sees in `tree`, optionally for another number of examples."""
+
+    def spec(leaf: Any) -> jax.ShapeDtypeStruct:
+        aval = jax.typeof(leaf)
+        shape = aval.shape if length is None else (length, *aval.shape[1:])
+        return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
+
+    return jax.tree.map(spec, tree)

@@ -1,1 +1,0 @@
-"""Compiled code that is reused when it is safe, and freed when it is not reused."""
