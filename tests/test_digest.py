@@ -71,3 +71,16 @@ def test_a_callback_is_a_gap_only_in_what_depends_on_it():
     assert [found.complete for found in output_digests(jax.make_jaxpr(f)(X))] == [True, False]
     assert of(lambda x: jax.debug.callback(print, x)).complete
     assert not of(lambda x: jax.debug.callback(print, x), literal=True).complete
+
+
+def test_an_open_jaxpr_takes_its_constants_as_inputs():
+    def opened(f):
+        return digest(jax.make_jaxpr(f)(X).jaxpr, literal=True)
+
+    assert opened(lambda x: x - X) == opened(lambda x: x - X) != opened(lambda x: X - x)
+
+
+def test_a_weak_type_counts_literally():
+    weak, strong = (jax.make_jaxpr(lambda x: x * 2)(x) for x in (1.0, np.float32(1)))
+    assert digest(weak) == digest(strong)
+    assert digest(weak, literal=True) != digest(strong, literal=True)

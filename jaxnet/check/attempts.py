@@ -6,6 +6,7 @@ Only what is raised inside `users_code` is ever caught. A fault of jaxnet's own 
 import functools
 import logging
 import re
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,6 +15,9 @@ from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+LONGEST_CAUSE = 160
+"""A report quotes the first sentence of an error, up to so many characters."""
 
 _OUT_OF_MEMORY = re.compile(r"MemoryError|RESOURCE_EXHAUSTED|can't allocate memory")
 """Python's, XLA's and PyTorch's words for it. What a callback raises comes back as text."""
@@ -38,7 +42,7 @@ class Scope:
     token: object = field(default_factory=object)
 
 
-_scope = ContextVar[Scope]("scope")
+_scope: ContextVar[Scope] = ContextVar("scope")
 
 
 def scope() -> Scope:
@@ -75,8 +79,8 @@ def users_code() -> Iterator[None]:
         text = f"{type(error).__name__}: {error}"
         if isinstance(error, Refusal | MemoryError) or _OUT_OF_MEMORY.search(text):
             raise
-        innermost = re.findall(r"^\w*Error: .*", text, re.MULTILINE) or text.splitlines()[:1]
-        raise Refusal(innermost[-1]) from error
+        innermost = re.split(r"\n(?=\w*Error: )", text)[-1]  # a callback's has its traceback
+        raise Refusal(textwrap.shorten(innermost.partition(". ")[0], LONGEST_CAUSE)) from error
     finally:
         callbacks.removeFilter(silence)
 

@@ -210,8 +210,8 @@ def _check(
     seed: int,
     rtol: float | None,
 ) -> list[Row]:
-    floats, others = partition(jax.tree.map(jnp.asarray, args))
-    fixed = jax.tree.map(jnp.asarray, (others, fixed))
+    floats, others = partition(jax.device_put(args))
+    fixed = jax.device_put((others, fixed))
     return check(name, subject, floats, fixed, seed, batch_size, rtol=rtol)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from jaxnet.check.attempts import public
 from jaxnet.check.engine import PATIENCE
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.slopes import ladder
+from jaxnet.core.programs.jitted import Jitted
 from jaxnet.core.programs.primitives import Trait
 from jaxnet.core.progress import progress_bar
 from jaxnet.core.trees import Tree, float_info, is_traced, partition, refill
@@ -139,8 +140,7 @@ def _evaluator(function: Function, floats: Tree) -> Callable[..., Any]:
 
         return np.array([one(*pair) for pair in zip(entries, np.asarray(values), strict=True)])
 
-    @partial(jax.jit, static_argnums=1)
-    def compiled(leaves: list[Array], which: int, entries: Array, values: Array) -> Any:
+    def mapped(which: int, leaves: list[Array], entries: Array, values: Array) -> Any:
         flat = leaves[which].ravel()
         is_foreign = jaxprs.holds(jaxpr, Trait.RAW_BUFFERS | Trait.KERNEL)
         batch = min(16, _BATCH_ENTRIES // max(flat.size, 1))
@@ -150,7 +150,8 @@ def _evaluator(function: Function, floats: Tree) -> Callable[..., Any]:
             batch_size=batch if batch > 1 and not is_foreign else None,
         )
 
-    return in_python if jaxpr is None else compiled
+    by_leaf = cache(lambda which: Jitted(mapped, which))
+    return in_python if jaxpr is None else lambda leaves, i, *more: by_leaf(i)(leaves, *more)
 
 
 def _adaptive(function: Function, floats: Tree, sides: int) -> NumericalEstimate:

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxnet.core.layer import Mode, Params, checked, parameter_dtype
 from jaxnet.core.validate import require_count
-from jaxnet.layers.initializers import HE_UNIFORM, ZEROS, Initializer, two_keys
+from jaxnet.layers.initializers import HE_UNIFORM, Initializer, two_keys, zeros
 from jaxnet.layers.windows import (
     ImageLayer,
     Padding,
@@ -43,7 +43,7 @@ class Conv(ImageLayer):
     dilation: Size = 1
     bias: bool = True
     w_init: Initializer = HE_UNIFORM
-    b_init: Initializer = ZEROS
+    b_init: Initializer = zeros
 
     def __post_init__(self) -> None:
         require_count("Conv: features", self.features)

@@ -17,7 +17,7 @@ from jaxnet.core.layer import (
     parameter_dtype,
 )
 from jaxnet.core.validate import require_count
-from jaxnet.layers.initializers import HE_UNIFORM, ZEROS, Initializer, two_keys
+from jaxnet.layers.initializers import HE_UNIFORM, Initializer, two_keys, zeros
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Dense(FloatLayer):
     _: KW_ONLY
     bias: bool = True
     w_init: Initializer = HE_UNIFORM
-    b_init: Initializer = ZEROS
+    b_init: Initializer = zeros
 
     def __post_init__(self) -> None:
         require_count("Dense: features", self.features)

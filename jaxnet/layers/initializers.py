@@ -43,10 +43,18 @@ LECUN_UNIFORM: Initializer = _FanInUniform(1)
 SMALL_UNIFORM: Initializer = _SymmetricUniform(0.02 * math.sqrt(3))
 """GPT's standard deviation of 0.02, with which a tied head starts near equal probabilities."""
 
-ZEROS: Initializer = jax.nn.initializers.zeros
-
 LARGEST_QUICK_DRAW = 2**20
 """Up to so many numbers, optimising the code that draws them takes longer than it saves."""
+
+
+def zeros(key: Array, shape: Sequence[int], dtype: Any = float) -> Array:
+    """The initialiser of biases."""
+    return filled(0, shape, dtype)
+
+
+def filled(value: int, shape: Sequence[int], dtype: Any) -> Array:
+    """`jnp.full`, for which JAX itself would keep a compiled program for each shape."""
+    return Jitted(jnp.full, tuple(shape), value, jax.dtypes.canonicalize_dtype(dtype), quick=True)()  # type: ignore[no-any-return]
 
 
 def two_keys(key: Array) -> tuple[Array, Array]:

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxnet.core.layer import FloatLayer, LayerError, Mode, Params, checked, parameter_dtype
 from jaxnet.core.trees import Tree, cast_like, mismatch, widen
 from jaxnet.core.validate import require_number
+from jaxnet.layers.initializers import filled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +31,8 @@ class _Norm(FloatLayer):
 
     def init(self, key: Array, x: Array) -> Params:
         x = checked(self, x)
-        ones = jnp.ones(x.shape[-1], parameter_dtype(x))
-        return (
-            {"scale": ones, "bias": jnp.zeros_like(ones)} if self._has_bias() else {"scale": ones}
-        )
+        values = {"scale": 1, "bias": 0} if self._has_bias() else {"scale": 1}
+        return {name: filled(a, x.shape[-1:], parameter_dtype(x)) for name, a in values.items()}
 
     def _has_bias(self) -> bool:
         return True
@@ -117,8 +116,9 @@ class BatchNorm(_Norm):
 
     def init_state(self, params: Params) -> Tree:
         self.check_params(params, params.get("scale", jnp.ones(1)))
-        ones = jnp.ones_like(widen(params["scale"]))
-        return {"mean": jnp.zeros_like(ones), "var": ones, "weight": jnp.zeros((), ones.dtype)}
+        shape, dtype = jnp.shape(params["scale"]), parameter_dtype(params["scale"])
+        mean, var = filled(0, shape, dtype), filled(1, shape, dtype)
+        return {"mean": mean, "var": var, "weight": jnp.zeros((), dtype)}
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
         n = math.prod(x.shape[:-1])

@@ -17,9 +17,10 @@ from jaxnet.core.layer import (
     parameter_dtype,
     require_layer,
 )
+from jaxnet.core.programs.jitted import Jitted
 from jaxnet.core.trees import Tree, cast_like, is_inexact, mismatch, widen, widen_floats
 from jaxnet.core.validate import require_count
-from jaxnet.layers.initializers import symmetric_uniform, two_keys
+from jaxnet.layers.initializers import filled, symmetric_uniform, two_keys
 from jaxnet.layers.sequences import SequenceLayer, mask_for, masked
 
 
@@ -53,7 +54,8 @@ class Recurrent(SequenceLayer, Container):
 
     def init(self, key: Array, x: Array) -> Params:
         x = checked(self, x)
-        return self.init_child("cell", key, (self._start({}, x), x[:, 0]))
+        first = Jitted(lambda x: x[:, 0], quick=True)(x)
+        return self.init_child("cell", key, (self._start({}, x), first))
 
     def init_state(self, params: Params) -> Tree:
         return super().init_state({"cell": params})
@@ -91,7 +93,7 @@ class Recurrent(SequenceLayer, Container):
         """The first h, which is zeros."""
         widths = self.hidden or getattr(self.cell, "features", x.shape[-1])
         dtype = jnp.result_type(x, *jax.tree.leaves(params))
-        return jax.tree.map(lambda width: jnp.zeros((len(x), width), dtype), widths)
+        return jax.tree.map(lambda width: filled(0, (len(x), width), dtype), widths)
 
     def _opened(self, output: Tree, h: Tree) -> tuple[Tree, Tree]:
         if not isinstance(output, tuple) or len(output) != 2:
@@ -118,7 +120,7 @@ class _GatedCell(Layer):
         return {
             "w": draw(w_key, (x.shape[-1], width), dtype),
             "u": draw(u_key, (self.features, width), dtype),
-            "b": jnp.zeros(width, dtype),
+            "b": filled(0, (width,), dtype),
         }
 
 
@@ -169,7 +171,7 @@ class GruCell(_GatedCell):
 
     def init(self, key: Array, x: Tree) -> Params:
         params = self._init(key, x[1], gates=3)
-        return params | {"b_n": jnp.zeros(self.features, params["b"].dtype)}
+        return params | {"b_n": filled(0, (self.features,), params["b"].dtype)}
 
     def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Any]:
         h, x = x

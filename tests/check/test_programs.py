@@ -1,24 +1,37 @@
-import importlib.util
-
+import jax
+import jax.numpy as jnp
+import optax
 import pytest
 
 import jaxnet as jn
 from experiments.checkers.programs import CULPRIT, PROGRAMS, blamed
 
-IN_CI = ("gaussian_process", "guarded_network", "recurrent_network")
+
+def built(program, faulty):
+    pytest.importorskip(program.library.partition(".")[0], reason="it needs the libraries extra")
+    f, args = program.build(faulty)
+    return f, *args
 
 
-@pytest.mark.parametrize(
-    "program",
-    [
-        pytest.param(p, id=p.name, marks=pytest.mark.ci if p.name in IN_CI else pytest.mark.slow)
-        for p in PROGRAMS
-    ],
-)
-def test_audit_passes_the_sound_form_and_blames_the_fault_on_its_own_rule(program):
-    if not importlib.util.find_spec(program.library.partition(".")[0]):
-        pytest.skip("it needs the bench extra")
-    f, args = program.build(faulty=False)
-    assert jn.audit(f, *args)
-    f, args = program.build(faulty=True)
-    assert blamed(jn.audit(f, *args, raises=False)) == {CULPRIT}
+@pytest.mark.ci
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.name)
+def test_both_checks_pass_the_sound_form_and_find_the_fault(program):
+    sound, faulty = built(program, False), built(program, True)
+    assert jn.audit(*sound)
+    assert jn.check_vjp(*sound)
+    assert blamed(jn.audit(*faulty, raises=False)) == {CULPRIT}
+    assert jn.check_vjp(*faulty, raises=False).verdict == "wrong"
+
+
+@pytest.mark.ci
+def test_fit_takes_a_loss_that_holds_a_solver():
+    optimistix = pytest.importorskip("optimistix")
+
+    def loss(a, batch):
+        solver = optimistix.Newton(rtol=1e-6, atol=1e-6)
+        return optimistix.root_find(lambda y, a: y**3 - a, solver, jnp.ones(()), a).value
+
+    descent = jn.Descent(jax.value_and_grad(loss), optax.sgd(1.0), batch_size=None)
+    run = descent.init(jnp.float32(8), jax.random.key(0))
+    run, history = jn.fit(descent, run, jnp.ones(1), epochs=1)
+    assert (history.loss[0], run.params) == pytest.approx((2, 8 - 1 / 12))

@@ -3,9 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+import jaxnet as jn
 from tests.check.rules import aligned_twos, normal, report, with_rule
 from tests.train.problems import compilations
 
@@ -67,3 +69,37 @@ def test_a_callback_is_never_taken_for_another():
         return lambda g: jax.pure_callback(lambda g: factor * np.asarray(g), jnp.zeros(3), g)
 
     assert [verdict(scaling(factor)) for factor in (2, 3)] == ["ok", "wrong"]
+
+
+def square(slope):
+    return with_rule(lambda x: x * x, lambda g, x: (slope(x) * g,))
+
+
+def cell(h, x):
+    return h + RULE(x), None
+
+
+def turn(x):
+    return RULE(x)
+
+
+RULE, JITTED = None, jax.jit(turn)
+
+
+@pytest.mark.parametrize("check", [jn.check_vjp, jn.audit, jn.check_finite])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: jax.lax.scan(cell, 0.0, x)[0],
+        lambda x: JITTED(x).sum(),
+        lambda x: jax.checkpoint(turn)(x).sum(),
+    ],
+    ids=["scan", "jit", "checkpoint"],
+)
+def test_a_rule_that_is_redefined_under_a_trace_that_jax_keeps(check, f, monkeypatch):
+    x = normal(3)
+    monkeypatch.setitem(globals(), "RULE", square(lambda x: 2 * x))
+    jax.make_jaxpr(jax.grad(f))(x)
+    assert check(f, x)
+    monkeypatch.setitem(globals(), "RULE", square(lambda x: x * jnp.inf))
+    assert check(f, x, raises=False).verdict == "wrong"

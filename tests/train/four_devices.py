@@ -2,7 +2,7 @@
 
 import re
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 
 import jax
 import numpy as np
@@ -10,9 +10,9 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxnet as jn
+from jaxnet.core.programs.jitted import Jitted
 from jaxnet.train import trainer
 from jaxnet.train.data import source
-from jaxnet.train.programs import cache as programs
 from tests.train.problems import (
     IMAGES,
     LABELS,
@@ -60,13 +60,25 @@ def test_a_full_batch_on_three_of_the_devices():
     assert_close(three, one)
 
 
-def latest_program(function):
-    return programs._recent[function][-1].run
+@pytest.fixture
+def programs(monkeypatch):
+    """The latest program that the trainer ran for each of its functions."""
+    found = {}
+
+    def spied(function, plan):
+        def run(*arrays):
+            found[function] = jax.jit(partial(function, plan)).lower(*arrays).compile()
+            return Jitted(function, plan)(*arrays)
+
+        return run
+
+    monkeypatch.setattr(trainer, "Jitted", spied)
+    return found
 
 
-def test_each_device_gets_a_share_of_the_batch():
+def test_each_device_gets_a_share_of_the_batch(programs):
     train(ROW, epochs=1)
-    text = latest_program(trainer.take_stretch).as_text()
+    text = programs[trainer.take_stretch].as_text()
     rows = {int(n) for n in re.findall(r"f32\[(\d+),4,4,2\]", text)}  # Conv's output
     assert rows == {3, 1, 6}  # a quarter of 11, of 1 and of the 23 for validation, rounded up
     assert "all-reduce" in text
@@ -146,13 +158,13 @@ def test_a_stream_with_every_option_gives_the_result_of_one_device(tmp_path):
     assert_close(train(ROW, 3), train(None, 3))
 
 
-def test_no_device_holds_all_of_a_mapped_file(tmp_path, monkeypatch):
+def test_no_device_holds_all_of_a_mapped_file(tmp_path, monkeypatch, programs):
     monkeypatch.setattr(source, "PIECE_BYTES", 64)
     np.save(tmp_path / "x.npy", np.tile(X, (4, 1)))
     data = np.load(tmp_path / "x.npy", mmap_mode="r"), np.tile(Y, (4, 1))
     descent = jn.Descent(LINE_DESCENT.objective, LINE_DESCENT.optimizer, batch_size=4)
     got = jn.fit(descent, line_run(), data, epochs=2, validation=data, mesh=ROW)
-    x, _ = latest_program(trainer.take_piece).input_shardings[0][1]
+    x, _ = programs[trainer.take_piece].input_shardings[0][1]
     assert x.shard_shape((1, 4, 3)) == (1, 1, 3)
     assert_close(got, jn.fit(descent, line_run(), data, epochs=2, validation=data))
 

@@ -126,7 +126,7 @@ def test_dpsgd_clips_each_examples_gradient():
     def each(params):
         return jax.vmap(jax.grad(loss), (None, 0, 0))(params, X, Y)
 
-    optimizer = contrib.dpsgd(0.1, l2_norm_clip=2.0, noise_multiplier=0.5, key=3)
+    optimizer = contrib.dpsgd(0.1, 2.0, 0.5, 3)  # the clip, the noise and the seed
     assert_close(train(optimizer)[0].params, by_the_docs(optimizer, grad=each)[0])
 
 
@@ -181,10 +181,10 @@ def needs_a_batch(grads, state, params, *, batch, **_):
     ("optimizer", "state", "message"),
     [
         (optax.chain(optax.clip(1), optax.lookahead(SGD, 2, 0.5)), None, "outermost"),
-        (contrib.dpsgd(0.1, 1.0, 1.0, key=0), {"mean": X}, "has state"),
+        (contrib.dpsgd(0.1, 1.0, 1.0, 0), {"mean": X}, "has state"),
         (
             optax.selective_transform(
-                contrib.dpsgd(0.1, 1.0, 1.0, key=0), freeze_mask={"w": False, "b": True}
+                contrib.dpsgd(0.1, 1.0, 1.0, 0), freeze_mask={"w": False, "b": True}
             ),
             None,
             "cannot update",

@@ -90,11 +90,13 @@ def widened(tree: Tree, floor: Any = np.float64) -> Tree:
         return jax.tree.map(lambda leaf: widen(leaf) if is_inexact(leaf) else leaf, tree)
 
 
-def jit_if_faithful(function: Callable[..., Any], *example: Any) -> tuple[Any, Jaxpr | None]:
+def jit_if_faithful(
+    function: Callable[..., Any], *example: Any, reported: bool = False
+) -> tuple[Any, Jaxpr | None]:
     """`function` compiled and its jaxpr, or as it is and None if `jit` would not be faithful.
 
     NumPy and PyTorch code cannot be traced, and a trace would freeze a function that draws its own
-    random numbers. A real fault raises again when the function is called.
+    random numbers. Any other cause may be `reported`. A real fault raises again in the call.
     """
     if not is_narrowed(example):
         try:
@@ -102,7 +104,8 @@ def jit_if_faithful(function: Callable[..., Any], *example: Any) -> tuple[Any, J
             if jaxprs.same_constants(jaxpr, again):
                 return run, jaxpr
         except Refusal as refusal:
-            if not isinstance(refusal.__cause__, jax.errors.TracerArrayConversionError):
+            is_numpy = isinstance(refusal.__cause__, jax.errors.TracerArrayConversionError)
+            if reported and not is_numpy:
                 skip("a trace", refusal)
     return users_code()(function), None
 
@@ -224,7 +227,8 @@ class Compiled:
 
     def _program(self, function: Callable[..., Tree], *more: Any) -> Program:
         with settings(self.wide):
-            return Program(*jit_if_faithful(function, *self._example, *more), self.wide)
+            found = jit_if_faithful(function, *self._example, *more, reported=not self.trusted)
+        return Program(*found, self.wide)
 
     def _gradient_program(self, pullback: Any) -> Program:
         jaxpr = self.function.jaxpr

@@ -145,7 +145,7 @@ def widest_point(as_run: Point, args: Tree, with_rule: bool = True) -> Point:
         except Refusal as refusal:
             refusals.append(refusal)
     if refusals and not found:
-        skip("a run in a wider dtype", refusals[-1])
+        skip("a run in a wider dtype", refusals[0])
     return found[0] if found else as_run
 
 

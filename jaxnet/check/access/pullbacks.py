@@ -114,7 +114,7 @@ def of_transform(
 
     function, trusted = on_floats(f), reference and on_floats(reference)
     second = mode(gradient_of(function, mode), trusted and gradient_of(trusted, reverse_mode))
-    floats = jax.tree.map(jnp.asarray, floats)
+    floats = jax.device_put(floats)
     return [(subject, floats, None) for subject in (mode(function, trusted), second)[:order]]
 
 
@@ -181,7 +181,7 @@ def scalar_function(f: Callable[[Tree], Any], others: Tree) -> Function:
 
 def as_called(function: Function, floats: Tree) -> Tree:
     """The arguments in the dtypes that the function computes in: JAX's, unless it is NumPy code."""
-    arrays = jax.tree.map(jnp.asarray, floats)
+    arrays = jax.device_put(floats)
     if jit_if_faithful(function, arrays, None)[1] is None:
         return floats
     # Operators and methods alone, as in (w**2).sum(), suit both.

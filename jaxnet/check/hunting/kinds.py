@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxnet.check.access import pytorch
 from jaxnet.check.access.pullbacks import Task, of_pair, of_transform, reverse_mode
@@ -84,7 +83,7 @@ def of_objective(objective: Objective, args: Arguments, settings: Settings) -> T
     """An objective's gradient for its parameters. The batch varies, but has no gradient."""
 
     def tasks(args: Arguments) -> list[Task]:
-        params, batch = jax.tree.map(jnp.asarray, args)
+        params, batch = jax.device_put(args)
         floats, others = partition(params)
         mode = training_mode(objective.net, params, settings.seed)
         return [(objective_subject(objective), floats, (others, (batch, mode)))]

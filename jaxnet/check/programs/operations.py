@@ -18,7 +18,7 @@ from jaxnet.check.attempts import scope, users_code
 from jaxnet.check.programs.jaxprs import without_rules
 from jaxnet.check.programs.running import jitted
 from jaxnet.core.programs import parts
-from jaxnet.core.programs.jitted import Signature
+from jaxnet.core.programs.jitted import signature
 from jaxnet.core.programs.primitives import Equation, is_ref
 from jaxnet.core.trees import combine, partition
 
@@ -84,7 +84,7 @@ def on_shards(
 def plain(operation: Operation) -> Operation:
     """The operation with its rules taken out."""
 
-    def run(*arrays: Any) -> list[Any]:
+    def run(*arrays: Any) -> Any:
         return jaxpr_as_fun(without_rules(jax.make_jaxpr(operation.run)(*arrays)))(*arrays)
 
     return Operation((plain, operation), run)
@@ -96,7 +96,7 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def call(operation: Operation, *arrays: Any) -> Any:
         key, known = (
-            (function, operation, Signature.of(*jax.tree.flatten(arrays))),
+            (function, operation, signature(*jax.tree.flatten(arrays))),
             scope().programs,
         )
         if key not in known:

@@ -30,7 +30,7 @@ def key_of(item: Any, depth: int = 0) -> Hashable | None:
         return item if _in_library(item.__module__) else None
     if depth > DEEPEST or not _in_library(_home(item)) or (parts := _parts(item)) is None:
         return None
-    keys: list[Hashable] = [(_home(item), item.__code__) if kind is types.FunctionType else kind]
+    keys: list[Any] = [(_home(item), item.__code__) if kind is types.FunctionType else kind]
     for part in parts:
         if (key := key_of(part, depth + 1)) is None:
             return None

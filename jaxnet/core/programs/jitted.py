@@ -6,11 +6,11 @@ what is built in is known by equality, and anything else by the digest of a new 
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxnet.core.programs.equality import key_of
 from jaxnet.core.programs.store import (
@@ -33,20 +33,25 @@ ROOM_FOR_SHAPES = 1 / 16
 """The shapes of a result hold no code."""
 
 
-@dataclass(frozen=True)
-class Signature:
-    """All about a call's arguments and JAX's settings on which its trace depends."""
+def signature(leaves: list[Any], structure: Any) -> Hashable:
+    """All about a call's flattened arguments, and JAX's settings now, on which a trace depends."""
+    context = jax.sharding.get_abstract_mesh(), is_transformed(), STORE.clearings
+    return structure, tuple(map(_type_of, leaves)), context, _Options(jax.config.values.values())
 
-    structure: Any
-    types: tuple[Any, ...]
-    context: tuple[Any, ...]
-    options: dict[str, Any] = field(hash=False)  # an option may hold a dict
 
-    @staticmethod
-    def of(leaves: list[Any], structure: Any) -> "Signature":
-        """The signature of a call with these flattened arguments, made now."""
-        context = jax.sharding.get_abstract_mesh(), is_transformed(), STORE.clearings
-        return Signature(structure, tuple(map(jax.typeof, leaves)), context, jax.config.values)
+class _Options(tuple[Any, ...]):
+    """The values of JAX's options. They are only compared, since one may be a dict."""
+
+    def __hash__(self) -> int:
+        return 0
+
+
+def _type_of(leaf: Any) -> Hashable:
+    """As good as `jax.typeof`, which on every leaf would take longer than a small step."""
+    if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
+        return jax.typeof(leaf)  # type: ignore[no-any-return]
+    is_key = not isinstance(leaf.dtype, np.dtype)
+    return (leaf.dtype, leaf.shape) if is_key else (leaf.aval, leaf.sharding)  # type: ignore[attr-defined]
 
 
 class Jitted:
@@ -68,19 +73,18 @@ class Jitted:
         if jax.config.jax_disable_jit or (self._quick and is_transformed()):  # type: ignore[attr-defined, unused-ignore]
             return self._function(*self._settings, *arrays)
         leaves, structure = jax.tree.flatten(arrays)
-        code, results = self._find(Jitted._compiled, Signature.of(leaves, structure), arrays)
+        code, results = self._find(Jitted._compiled, signature(leaves, structure), arrays)
         return results.unflatten(code(*leaves))
 
     def shapes(self, *arrays: Tree) -> Any:
         """What `jax.eval_shape` would give."""
-        arrays = specs(arrays)
-        return self._find(Jitted._shapes, Signature.of(*jax.tree.flatten(arrays)), arrays)
+        return self._find(Jitted._shapes, signature(*jax.tree.flatten(arrays)), arrays)
 
     def __reduce__(self) -> Any:
         return partial(Jitted, quick=self._quick), (self._function, *self._settings)
 
-    def _find(self, make: Callable[..., Entry], signature: Signature, arrays: Tree) -> Any:
-        if found := self._own.get(key := (make, signature)):
+    def _find(self, make: Callable[..., Entry], call: Hashable, arrays: Tree) -> Any:
+        if found := self._own.get(key := (make, call)):
             return found.value
         made = partial(make, self, arrays)
         found = made() if self._key is None else STORE.get((self._key, key), made)
@@ -97,7 +101,7 @@ class Jitted:
 
     def _shapes(self, arrays: Tree) -> Entry:
         with jax.disable_jit(False):
-            return Entry(self._traced(arrays)[1], ROOM_FOR_SHAPES)
+            return Entry(self._traced(specs(arrays))[1], ROOM_FOR_SHAPES)
 
     def _traced(self, arrays: Tree) -> Any:
         def function(*arrays: Tree) -> Any:  # a new one, of which JAX has no old trace

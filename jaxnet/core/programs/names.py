@@ -77,7 +77,7 @@ def argument_names(f: Callable[..., Any], args: tuple[Any, ...]) -> Sequence[str
 
 def input_names(jaxpr: Jaxpr) -> list[str]:
     """The parameter that each input is passed as, or "" where only a wrapper has named it."""
-    given = getattr(jaxpr, "jaxpr", jaxpr).debug_info.arg_names or ()
+    given = jaxpr.debug_info.arg_names or ()
     return ["" if name.startswith(("args[", "flat_args[", "arrays[")) else name for name in given]
 
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,7 @@ class DataCheck:
 
     def __init__(self, model: Model) -> None:
         self.model, self._output = model, Jitted(_output, model)
+        self._latest: dict[bool, Any] = {}  # asking `_output` again would slow a small step by half
 
     def __call__(
         self, name: str, params: Params, data: Batch, mode: Mode, like: Batch = None
@@ -36,7 +38,11 @@ class DataCheck:
         """Check the whole of the data, or else a part that is used in batches `like` this one."""
         self.model.inputs(name, data)
         count = count_examples(name, data)
-        y = specs(self._output.shapes(params, data if like is None else like, mode), count)
+        form = _form((params, data, like))
+        before, y = self._latest.get(mode.train, (None, None))
+        if form != before:
+            y = specs(self._output.shapes(params, data if like is None else like, mode), count)
+            self._latest[mode.train] = form, y
         if y is not None and not is_traced(data[1:]):
             try:
                 self.model.check_targets(y, (None, *gathered(data[1:])), like is None)
@@ -86,6 +92,11 @@ def explain_non_finite(name: str, model: Model, params: Params, data: Batch, mod
             if model.weight(some):
                 model.tally(params, some, mode)  # outside `jit`, a layer or a loss can raise
             return
+
+
+def _form(tree: Tree) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [getattr(a, "aval", None) or (np.shape(a), np.result_type(a)) for a in leaves]
 
 
 def _tally(model: Model, params: Params, batch: Batch, mode: Mode) -> Tally:
