@@ -56,7 +56,7 @@ def public(check: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(check)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         __tracebackhide__ = True
-        outer = _scope.set(_scope.get(None) or Scope())
+        outer = _scope.set(_scope.get(Scope()))
         try:
             return check(*args, **kwargs)
         except Refusal as refusal:

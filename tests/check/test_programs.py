@@ -7,6 +7,9 @@ import jaxnet as jn
 from experiments.checkers.programs import CULPRIT, PROGRAMS, blamed
 
 
+SLOW = ("diffrax", "jax.experimental.ode", "ott")
+
+
 def built(program, faulty):
     pytest.importorskip(program.library.partition(".")[0], reason="it needs the libraries extra")
     f, args = program.build(faulty)
@@ -15,10 +18,20 @@ def built(program, faulty):
 
 @pytest.mark.ci
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.name)
-def test_both_checks_pass_the_sound_form_and_find_the_fault(program):
-    sound, faulty = built(program, False), built(program, True)
-    assert jn.audit(*sound)
-    assert jn.check_vjp(*sound)
+def test_both_checks_pass_the_sound_form(program):
+    assert jn.audit(*built(program, faulty=False))
+    assert jn.check_vjp(*built(program, faulty=False))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        pytest.param(p, id=p.name, marks=pytest.mark.slow if p.library in SLOW else pytest.mark.ci)
+        for p in PROGRAMS
+    ],
+)
+def test_both_find_the_fault_and_audit_blames_its_own_rule(program):
+    faulty = built(program, faulty=True)
     assert blamed(jn.audit(*faulty, raises=False)) == {CULPRIT}
     assert jn.check_vjp(*faulty, raises=False).verdict == "wrong"
 

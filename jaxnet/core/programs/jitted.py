@@ -51,7 +51,7 @@ def _type_of(leaf: Any) -> Hashable:
     if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
         return jax.typeof(leaf)  # type: ignore[no-any-return]
     is_key = not isinstance(leaf.dtype, np.dtype)
-    return (leaf.dtype, leaf.shape) if is_key else (leaf.aval, leaf.sharding)  # type: ignore[attr-defined]
+    return (leaf.dtype, leaf.shape) if is_key else (leaf.aval, leaf.sharding)
 
 
 class Jitted:
