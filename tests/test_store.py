@@ -172,11 +172,11 @@ def test_a_layer_whose_init_reads_a_changed_value_takes_its_fresh_parameters():
         def forward(self, params, x, mode):
             return x @ params["w"], None
 
-    layer, old = Project(), Project().init(KEY, X)
+    layer = Project()
     for width[0] in (2, 5):
         assert layer(layer.init(KEY, X), X).shape == (len(X), width[0])
     with pytest.raises(jn.LayerError, match="expected"):
-        layer(old, X)
+        layer({"w": np.ones((3, 4), np.float32)}, X)
 
 
 def test_an_option_that_holds_a_dict():
@@ -247,8 +247,9 @@ def live_programs():
         lambda n: jn.predict(lambda _, x: n * x, {}, X),
         lambda n: jn.check_layer(jn.Tanh(), {}, np.ones((n, 2), np.float32)),
         lambda n: jn.check_vjp(jax.nn.softplus, np.ones(n, np.float32)),
+        lambda n: jn.check_finite(lambda x: jax.numpy.where(x > 0, x, 0).var(), X),
     ],
-    ids=["init", "predict", "predict a function", "check_layer", "check_vjp"],
+    ids=["init", "predict", "predict a function", "check_layer", "check_vjp", "check_finite"],
 )
 def test_new_shapes_and_settings_leave_no_more_programs(call, monkeypatch):
     monkeypatch.setattr(store, "ROOM", 0)  # it keeps the latest alone
@@ -292,6 +293,28 @@ def test_an_array_that_is_written_to_does_not_spoil_the_program_of_its_equal():
     assert held(x)[0] == 2
     first[:] = 3
     assert held(x)[0] == Jitted(apply, partial(jax.numpy.multiply, second))(x)[0] == 2
+
+
+def test_nor_does_a_single_number_that_is_written_to():
+    first, second = np.array(3, np.float32), np.array(3, np.float32)
+    assert Jitted(apply, lambda x: x * first)(np.float32(1)) == 3
+    first[...] = 5
+    with jax.default_matmul_precision("highest"):  # so that it is lowered again
+        assert Jitted(apply, lambda x: x * second)(np.float32(1)) == 3
+    assert Jitted(apply, lambda x: x + 2)(1.0).weak_type
+
+
+def test_a_named_axis_of_another_size_is_seen():
+    mean = jax.vmap(Jitted(apply, partial(jax.lax.pmean, axis_name="i")), axis_name="i")
+    assert [mean(np.full(size, 4.0))[0] for size in (2, 8)] == [4, 4]
+
+
+def test_a_patched_rule_and_a_class_without_a_module_are_the_users(monkeypatch):
+    x = np.float32([[3]])
+    assert jn.predict(jn.Relu(), {}, x) == 3
+    monkeypatch.setattr(jn.Relu, "forward", lambda self, params, x, mode: (2 * x, x))
+    assert jn.predict(jn.Relu(), {}, x) == 6
+    assert key_of(type("Made", (jn.Tanh,), {"__module__": "builtins"})()) is None
 
 
 def test_a_descent_that_has_stepped_can_be_pickled():

@@ -1,6 +1,7 @@
 """The user's code may raise in any way. A check may do without what that costs, and says so.
 
-Only what is raised inside `users_code` is ever caught. A fault of jaxnet's own comes out as it is.
+Only what is raised inside `users_code`, which traces or runs that code, is ever caught. A fault in
+the rest of a check comes out as it is.
 """
 
 import functools
@@ -33,7 +34,7 @@ class Scope:
 
     Attributes:
         skipped: For each thing that the check did without, why.
-        programs: The operations that it has compiled.
+        programs: What it has traced or compiled of single operations.
         token: Sets its traces apart from those that JAX has kept.
     """
 

@@ -13,10 +13,10 @@ from jax.extend.core import jaxpr_as_fun
 from jax.extend.core import primitives as p
 
 from jaxnet.check.access.compiled import jit_if_faithful, settings
-from jaxnet.check.attempts import Refusal, public, users_code
+from jaxnet.check.attempts import Refusal, public
 from jaxnet.check.programs import births, jaxprs
 from jaxnet.check.programs.births import Birth, Mask, not_finite
-from jaxnet.check.programs.operations import operation_of, pull
+from jaxnet.check.programs.operations import one_at_a_time, operation_of, pull
 from jaxnet.check.programs.tape import Place, Tape, Value, jaxpr_of_call
 from jaxnet.check.reports.report import Report, Row, conclude
 from jaxnet.core.programs import names
@@ -121,22 +121,20 @@ def _differentiated(jaxpr: Jaxpr, arrays: list[Any], seed: int) -> tuple[Any, An
     def forward(floats: list[Any]) -> Tree:
         return jax.jvp(function, [floats], [tangents])[1]
 
-    results = users_code()(function)(floats)
+    results = partition(one_at_a_time(jaxpr, arrays))[0]
     cotangents, tangents = tape.cotangents_for(results), list(map(tape.noise, floats))
     try:
-        return results, _one_at_a_time(backward, floats), cotangents
+        return results, _uncompiled(backward, floats), cotangents
     except Refusal as refusal:
         if isinstance(refusal.__cause__, ValueError):  # a while loop allows only forward mode
             with suppress(Refusal):
-                return results, _one_at_a_time(forward, floats), cotangents
+                return results, _uncompiled(forward, floats), cotangents
         raise
 
 
-def _one_at_a_time(function: Callable[..., Tree], floats: list[Any]) -> Tree:
-    """The results of a new trace, uncompiled, since the compiler may simplify a NaN away."""
+def _uncompiled(function: Callable[..., Tree], floats: list[Any]) -> Tree:
     untraced, jaxpr = jit_if_faithful(function, floats)
-    with users_code():
-        return jaxpr_as_fun(jaxpr)(*jax.tree.leaves(floats)) if jaxpr else untraced(floats)
+    return one_at_a_time(jaxpr, jax.tree.leaves(floats)) if jaxpr else untraced(floats)
 
 
 def _enters(equation: Equation, is_live: bool) -> bool:

@@ -33,7 +33,7 @@ from jaxnet.core.layer import (
 )
 from jaxnet.core.loss import Loss, run_loss, run_loss_backward
 from jaxnet.core.trace import Visit, visits
-from jaxnet.core.trees import Tree, combine, gradients_for, is_inexact, partition, refill
+from jaxnet.core.trees import Tree, combine, gradients_for, is_inexact, on_device, partition, refill
 from jaxnet.core.validate import require_rows
 from jaxnet.core.weights import as_rows
 from jaxnet.objective import Batch, Objective, unpack
@@ -210,8 +210,8 @@ def _check(
     seed: int,
     rtol: float | None,
 ) -> list[Row]:
-    floats, others = partition(jax.device_put(args))
-    fixed = jax.device_put((others, fixed))
+    floats, others = partition(on_device(args))
+    fixed = on_device((others, fixed))
     return check(name, subject, floats, fixed, seed, batch_size, rtol=rtol)
 
 

@@ -22,7 +22,7 @@ from jaxnet.core.layer import (
     snake_name,
     walk,
 )
-from jaxnet.core.trees import Tree
+from jaxnet.core.trees import Tree, on_device
 
 Children: TypeAlias = tuple[tuple[str, Layer], ...]
 
@@ -60,7 +60,7 @@ class Chain(Group):
                 arguments = params[name], x, Mode(key, layer.init_state(params[name]))
                 if all(map(is_builtin, later)):
                     y = jax.eval_shape(layer, *arguments)  # spares compiling each operation
-                    x = jax.device_put(jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), y))
+                    x = on_device(jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), y))
                 else:
                     x = layer(*arguments)
         return without_empty(params)

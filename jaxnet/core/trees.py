@@ -32,6 +32,13 @@ def is_traced(tree: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def on_device(tree: Tree) -> Tree:
+    """`tree` in JAX arrays. For a NumPy array, `jnp.asarray` keeps a program for each shape."""
+    return jax.tree.map(
+        lambda a: (jax.device_put if type(a) is np.ndarray else jnp.asarray)(a), tree
+    )
+
+
 def widen(x: Array) -> Array:
     """`x` in at least float32, for sums that half precision would spoil."""
     x = jnp.asarray(x)

@@ -81,6 +81,22 @@ def test_a_search_does_not_pass_a_rule_that_raises_at_some_of_its_points():
     assert jn.search(np.sin, np.array([1.0, 2, 3]), where=np.all, **options)
 
 
+def test_nor_one_that_raises_in_compiled_code():
+    def slope(x):
+        assert (x >= 0).all()
+        return np.cos(x)
+
+    f = with_rule(
+        jnp.sin, lambda g, x: (g * jax.pure_callback(slope, x, x, vmap_method="expand_dims"),)
+    )
+    assert jn.search(f, jnp.array([0.5, 1]), budget=15, raises=False).verdict == "inconclusive"
+
+
+def test_a_series_is_taken_for_an_array():
+    series = pytest.importorskip("pandas").Series([1.0, 2])
+    assert jn.check_grad(lambda w: (w**2).sum(), lambda w: 2 * w, series)
+
+
 def test_numerical_grad_in_float32_is_compiled(monkeypatch):
     calls, first = [], numerical._first_result
     monkeypatch.setattr(numerical, "_first_result", lambda *a: calls.append(1) or first(*a))

@@ -6,7 +6,6 @@ import pytest
 import jaxnet as jn
 from experiments.checkers.programs import CULPRIT, PROGRAMS, blamed
 
-
 SLOW = ("diffrax", "jax.experimental.ode", "ott")
 
 

@@ -103,3 +103,12 @@ def test_a_rule_that_is_redefined_under_a_trace_that_jax_keeps(check, f, monkeyp
     assert check(f, x)
     monkeypatch.setitem(globals(), "RULE", square(lambda x: x * jnp.inf))
     assert check(f, x, raises=False).verdict == "wrong"
+
+
+def test_also_in_a_function_that_cannot_be_traced(monkeypatch):
+    def f(x):
+        return JITTED(x if x[0] > -99 else -x)
+
+    for factor, expected in ((2, "ok"), (3, "wrong")):
+        monkeypatch.setitem(globals(), "RULE", square(lambda x, factor=factor: factor * x))
+        assert report(f, normal(2)).verdict == expected

@@ -12,12 +12,12 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from jaxnet.check.access.layout import Layout
-from jaxnet.check.attempts import Refusal, optional, skip, users_code
+from jaxnet.check.attempts import Refusal, optional, skip
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.programs.promotion import at_least, promote
-from jaxnet.check.programs.running import fresh_jaxpr, jitted, runner
+from jaxnet.check.programs.running import afresh, fresh_jaxpr, jitted, runner
 from jaxnet.core.programs.primitives import Jaxpr
-from jaxnet.core.trees import Tree, cast_like, float_info, is_inexact, partition
+from jaxnet.core.trees import Tree, cast_like, float_info, is_inexact, on_device, partition
 
 Function: TypeAlias = Callable[[Tree, Tree], Tree]
 """`(args, fixed) -> output`, where `args` is a tree of floats and `fixed` is not differentiated."""
@@ -107,7 +107,7 @@ def jit_if_faithful(
             is_numpy = isinstance(refusal.__cause__, jax.errors.TracerArrayConversionError)
             if reported and not is_numpy:
                 skip("a trace", refusal)
-    return users_code()(function), None
+    return afresh()(function), None
 
 
 @dataclass(frozen=True)
@@ -280,5 +280,5 @@ def _as_types(args: Tree, types: list[Any]) -> list[Any]:
 def _kind(leaf: Any) -> Callable[[Any], Any]:
     """How to hand code that runs untraced the kind of array that its user gave it."""
     if isinstance(leaf, jax.Array):
-        return jnp.asarray
+        return on_device
     return lambda array: array if isinstance(array, jax.Array) else np.array(array)

@@ -13,7 +13,16 @@ from jax import Array, lax
 from jaxnet.check.access import pytorch
 from jaxnet.check.access.compiled import Function, Subject, is_narrowed, jit_if_faithful
 from jaxnet.check.attempts import users_code
-from jaxnet.core.trees import Tree, cast_like, combine, gradients_for, partition, refill, widen
+from jaxnet.core.trees import (
+    Tree,
+    cast_like,
+    combine,
+    gradients_for,
+    on_device,
+    partition,
+    refill,
+    widen,
+)
 
 Task: TypeAlias = tuple[Subject, Tree, Tree]
 """A subject, the floats to differentiate and the fixed values."""
@@ -114,7 +123,7 @@ def of_transform(
 
     function, trusted = on_floats(f), reference and on_floats(reference)
     second = mode(gradient_of(function, mode), trusted and gradient_of(trusted, reverse_mode))
-    floats = jax.device_put(floats)
+    floats = on_device(floats)
     return [(subject, floats, None) for subject in (mode(function, trusted), second)[:order]]
 
 
@@ -181,7 +190,7 @@ def scalar_function(f: Callable[[Tree], Any], others: Tree) -> Function:
 
 def as_called(function: Function, floats: Tree) -> Tree:
     """The arguments in the dtypes that the function computes in: JAX's, unless it is NumPy code."""
-    arrays = jax.device_put(floats)
+    arrays = on_device(floats)
     if jit_if_faithful(function, arrays, None)[1] is None:
         return floats
     # Operators and methods alone, as in (w**2).sum(), suit both.

@@ -15,7 +15,7 @@ from jaxnet.check.networks import check_layer, check_objective, objective_subjec
 from jaxnet.check.reports.report import Report
 from jaxnet.core.autodiff import custom_vjp
 from jaxnet.core.layer import Layer
-from jaxnet.core.trees import Tree, partition
+from jaxnet.core.trees import Tree, on_device, partition
 from jaxnet.objective import Objective
 
 Arguments = tuple[Tree, ...]
@@ -83,7 +83,7 @@ def of_objective(objective: Objective, args: Arguments, settings: Settings) -> T
     """An objective's gradient for its parameters. The batch varies, but has no gradient."""
 
     def tasks(args: Arguments) -> list[Task]:
-        params, batch = jax.device_put(args)
+        params, batch = on_device(args)
         floats, others = partition(params)
         mode = training_mode(objective.net, params, settings.seed)
         return [(objective_subject(objective), floats, (others, (batch, mode)))]

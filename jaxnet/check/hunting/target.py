@@ -13,6 +13,7 @@ from jax.tree_util import keystr
 
 from jaxnet.check.access import pytorch
 from jaxnet.check.access.compiled import Subject
+from jaxnet.check.access.point import point_in
 from jaxnet.check.access.pullbacks import Task
 from jaxnet.check.attempts import Refusal, optional, skip, users_code
 from jaxnet.check.engine import check
@@ -145,7 +146,12 @@ class Target:
                 if (compiled := subject.compiled(floats, fixed)) not in self._screens:
                     self._screens[compiled] = Screen(compiled)
                 rng = np.random.default_rng(self.settings.seed)
-                if (found := self._screens[compiled].look(floats, fixed, rng)) != "clear":
+                try:
+                    found = self._screens[compiled].look(floats, fixed, rng)
+                except Refusal:  # by the function, which raises again here, or else by its rule
+                    is_finite = np.isfinite(point_in(compiled, floats, fixed).y).all()
+                    found = "suspect" if is_finite else "outside"
+                if found != "clear":
                     return found
             return "clear"
         return "outside"

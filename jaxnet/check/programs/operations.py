@@ -4,6 +4,7 @@ A list of tangents, cotangents or gradients holds None wherever JAX has a symbol
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from typing import Any
@@ -14,12 +15,13 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import PartitionSpec
 
-from jaxnet.check.attempts import scope, users_code
-from jaxnet.check.programs.jaxprs import without_rules
+from jaxnet.check.attempts import Refusal, scope, users_code
+from jaxnet.check.programs.jaxprs import is_rule, without_rules
 from jaxnet.check.programs.running import jitted
 from jaxnet.core.programs import parts
 from jaxnet.core.programs.jitted import signature
-from jaxnet.core.programs.primitives import Equation, is_ref
+from jaxnet.core.programs.primitives import Equation, Jaxpr, is_ref, programs_of
+from jaxnet.core.programs.walk import interpret
 from jaxnet.core.trees import combine, partition
 
 
@@ -29,8 +31,13 @@ class Operation:
 
     key: Hashable
     run: Callable[..., Sequence[Any]] = field(compare=False)
+    holds_programs: bool = field(default=False, compare=False)
 
-    def __call__(self, *arrays: Any) -> Sequence[Any]:
+    def __call__(self, *arrays: Any) -> Any:
+        """The results. Left to itself, JAX would compile each new trace anew, and keep it."""
+        if self.holds_programs:
+            with suppress(Refusal):  # NumPy code in a primitive cannot be compiled
+                return _run(self, *arrays)
         with users_code():
             return self.run(*arrays)
 
@@ -45,9 +52,23 @@ def operation_of(equation: Equation, shard_map: Equation | None) -> Operation:
 
     key = parts.operation_key(equation), tuple(refs)
     if shard_map is None:
-        return Operation(key, run)
+        return Operation(key, run, bool(programs_of(equation)))
     results = [*equation.outvars, *(equation.invars[i] for i in refs)]
     return on_shards(shard_map, Operation(key, run), equation.invars, results)
+
+
+def one_at_a_time(jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
+    """A program's results as JAX gives them outside `jit`, which may simplify a NaN away."""
+
+    def run(equation: Equation, arrays: list[Any]) -> Any:
+        if is_rule(equation) and (body := parts.called(equation)):
+            return one_at_a_time(body, arrays)
+        if programs_of(equation) and not any(is_ref(atom.aval) for atom in equation.invars):
+            return operation_of(equation, None)(*arrays)
+        with users_code():
+            return parts.apply(equation, arrays)
+
+    return interpret(jaxpr, operands, run, lambda array, _: array)
 
 
 def on_shards(
@@ -104,6 +125,11 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return known[key](*arrays)
 
     return call
+
+
+@_compiled
+def _run(operation: Operation, *arrays: Any) -> Any:
+    return list(operation.run(*arrays))
 
 
 @_compiled

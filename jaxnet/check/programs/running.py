@@ -1,7 +1,8 @@
 """The user's code as a trace, and a trace as compiled code."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -28,13 +29,20 @@ ITERATIONS = 32
 _tracing_for = jax.make_user_context()  # type: ignore[no-untyped-call, unused-ignore]
 
 
-def fresh_jaxpr(function: Callable[..., Tree], *example: Tree) -> tuple[Jaxpr, Tree]:
-    """The jaxpr of the user's code as it is now, and the shapes of its results.
+@contextmanager
+def afresh() -> Iterator[None]:
+    """Where the user's code is traced, or run without a trace, as it is now.
 
     JAX keeps the trace of a function that was once handed to `jit` or `scan`, though a rule that it
     calls has since been redefined. Under a context of the check's own, it has none to reuse.
     """
     with _tracing_for(scope().token), users_code():
+        yield
+
+
+def fresh_jaxpr(function: Callable[..., Tree], *example: Tree) -> tuple[Jaxpr, Tree]:
+    """The jaxpr of the user's code, and the shapes of its results."""
+    with afresh():
         return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*example)
 
 

@@ -186,7 +186,9 @@ class Tape:
         arrays, tangents = [v.array for v in operands], [v.tangent for v in operands]
         if not any(value.is_live for value in operands):
             values = list(map(Value, operation(*arrays)))
-        elif pushed := self._pushed(operation, arrays, tangents):
+        elif pushed := self._pushed(
+            operation, arrays, tangents, bool(jaxprs.rules_in(place.calls[-1:]))
+        ):
             results, moved = pushed
             if jaxprs.is_rule(place.calls[-1]):
                 moved = combine(moved, self._dropped(operation, arrays, tangents, results, moved))
@@ -214,13 +216,19 @@ class Tape:
             return [None if true is None else z for true, z in zip(pushed[1], zeros, strict=True)]
         return zeros
 
-    def _pushed(self, operation: Operation, arrays: list[Any], tangents: list[Any]) -> Any:
-        """What `push` gives, or None if the operation has no forward mode, like a custom_vjp."""
-        try:
-            return None if operation in self._without_jvp else push(operation, arrays, tangents)
-        except Refusal:
+    def _pushed(
+        self,
+        operation: Operation,
+        arrays: list[Any],
+        tangents: list[Any],
+        is_expected: bool = False,
+    ) -> Any:
+        """What `push` gives, or None. A custom_vjp `is_expected` to have no forward mode."""
+        if operation not in self._without_jvp:
+            with suppress(Refusal) if is_expected else optional("forward mode for some operations"):
+                return push(operation, arrays, tangents)
             self._without_jvp.add(operation)
-            return None
+        return None
 
     def _equation(self, equation: Equation, operands: list[Any], place: Place) -> list[Any]:
         values = [item.contents if isinstance(item, _Ref) else item for item in operands]

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-LIBRARIES = ("jaxnet", "optax", "jax", "numpy", "builtins")
+LIBRARIES = ("jaxnet", "optax", "jax", "numpy")
 """Their functions and classes are taken to compute the same for the same arguments."""
 
 DEEPEST = 64
 """A description that is nested more deeply is taken to hold itself."""
 
 _ATOMS = {type(None), bool, int, float, complex, str}
+_PYTHONS = {tuple, list, dict, types.CellType, functools.partial}
 
 
 def key_of(item: Any, depth: int = 0) -> Hashable | None:
@@ -27,8 +28,9 @@ def key_of(item: Any, depth: int = 0) -> Hashable | None:
     if kind in _ATOMS or isinstance(item, np.number | np.dtype):
         return repr(item)  # == would confuse 1 with 1.0, and 0.0 with −0.0
     if isinstance(item, type):
-        return item if _in_library(item.__module__) else None
-    if depth > DEEPEST or not _in_library(_home(item)) or (parts := _parts(item)) is None:
+        return item if item in _ATOMS or _in_library(item.__module__) else None
+    is_known = kind in _PYTHONS or _in_library(_home(item))
+    if depth > DEEPEST or not is_known or (parts := _parts(item)) is None:
         return None
     keys: list[Any] = [(_home(item), item.__code__) if kind is types.FunctionType else kind]
     for part in parts:
@@ -53,7 +55,9 @@ def _parts(item: Any) -> Iterable[Any] | None:
     if isinstance(item, enum.Enum):
         return (item.name,)
     if dataclasses.is_dataclass(item):
-        return [getattr(item, field.name) for field in dataclasses.fields(item)]
+        rules = (getattr(type(item), name, None) for name in ("forward", "backward"))
+        patched = [rule for rule in rules if rule and not _in_library(_home(rule))]
+        return [*patched, *(getattr(item, field.name) for field in dataclasses.fields(item))]
     return None
 
 
@@ -61,7 +65,7 @@ def _home(item: Any) -> str:
     """The module in which its behaviour is written."""
     if isinstance(item, types.FunctionType):  # `functools.wraps` changes its `__module__`
         return str(item.__globals__.get("__name__"))
-    return "builtins" if type(item) is functools.partial else type(item).__module__
+    return type(item).__module__
 
 
 def _in_library(module: str) -> bool:

@@ -6,7 +6,7 @@ what is built in is known by equality, and anything else by the digest of a new 
 """
 
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -35,7 +35,7 @@ ROOM_FOR_SHAPES = 1 / 16
 
 def signature(leaves: list[Any], structure: Any) -> Hashable:
     """All about a call's flattened arguments, and JAX's settings now, on which a trace depends."""
-    context = jax.sharding.get_abstract_mesh(), is_transformed(), STORE.clearings
+    context = jax.sharding.get_abstract_mesh(), STORE.clearings
     return structure, tuple(map(_type_of, leaves)), context, _Options(jax.config.values.values())
 
 
@@ -50,8 +50,9 @@ def _type_of(leaf: Any) -> Hashable:
     """As good as `jax.typeof`, which on every leaf would take longer than a small step."""
     if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
         return jax.typeof(leaf)  # type: ignore[no-any-return]
-    is_key = not isinstance(leaf.dtype, np.dtype)
-    return (leaf.dtype, leaf.shape) if is_key else (leaf.aval, leaf.sharding)
+    if not isinstance(leaf.dtype, np.dtype):  # a key, whose type is slow to make
+        return leaf.dtype, leaf.shape
+    return leaf.aval, leaf.committed and leaf.sharding
 
 
 class Jitted:
@@ -65,13 +66,14 @@ class Jitted:
         self, function: Callable[..., Any], *settings: object, quick: bool = False
     ) -> None:
         self._function, self._settings, self._quick = function, settings, quick
-        self._key = key_of((function, settings, quick))
         self._own: dict[Hashable, Any] = {}
         self._room = 0.0
 
     def __call__(self, *arrays: Tree) -> Any:
         if jax.config.jax_disable_jit or (self._quick and is_transformed()):  # type: ignore[attr-defined, unused-ignore]
             return self._function(*self._settings, *arrays)
+        if self._key is None and is_transformed():  # a digest knows no custom rule or named axis
+            return self._plainly(*arrays)
         leaves, structure = jax.tree.flatten(arrays)
         code, results = self._find(Jitted._compiled, signature(leaves, structure), arrays)
         return results.unflatten(code(*leaves))
@@ -94,20 +96,29 @@ class Jitted:
 
     def _compiled(self, arrays: Tree) -> Entry:
         jaxpr, shapes = self._traced(arrays)
-        is_own = self._key is not None or is_transformed()
         options = quick_options() if self._quick else None
-        code, room = (own_code if is_own else shared_code)(jaxpr, options)
+        code, room = (shared_code if self._key is None else own_code)(jaxpr, options)
         return Entry((code, jax.tree.structure(shapes)), room)
 
     def _shapes(self, arrays: Tree) -> Entry:
         with jax.disable_jit(False):
             return Entry(self._traced(specs(arrays))[1], ROOM_FOR_SHAPES)
 
-    def _traced(self, arrays: Tree) -> Any:
-        def function(*arrays: Tree) -> Any:  # a new one, of which JAX has no old trace
-            return with_automatic_axes(partial(self._function, *self._settings), *arrays)
+    @cached_property
+    def _key(self) -> Hashable | None:
+        return key_of((self._function, self._settings, self._quick))
 
-        return jax.make_jaxpr(function, return_shape=True)(*arrays)
+    @cached_property
+    def _plainly(self) -> Any:
+        return jax.jit(self._anew())
+
+    def _traced(self, arrays: Tree) -> Any:
+        return jax.make_jaxpr(self._anew(), return_shape=True)(*arrays)
+
+    def _anew(self) -> Callable[..., Any]:
+        """The function of the arrays, as a new object of which JAX has no old trace."""
+        function = partial(self._function, *self._settings)
+        return lambda *arrays: with_automatic_axes(function, *arrays)
 
 
 def specs(tree: Tree, length: int | None = None) -> Tree:

@@ -60,7 +60,10 @@ def scan_of(equation: Equation) -> Scan:
     body, length, reverse = (equation.params[key] for key in ("jaxpr", "length", "reverse"))
 
     def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(a.aval.ndim == b.ndim for a, b in zip(outer, inner, strict=True))
+        return sum(
+            getattr(a.aval, "ndim", 0) == getattr(b, "ndim", 0)
+            for a, b in zip(outer, inner, strict=True)
+        )
 
     carried = unstacked(equation.outvars, body.out_avals)
     constants = unstacked(equation.invars, body.in_avals) - carried

@@ -128,7 +128,6 @@ def _with_own_constants(jaxpr: Jaxpr) -> Jaxpr:
     def copied(item: Any) -> Any:
         if isinstance(item, jax.Array):
             return jax.device_put(item, may_alias=False)
-        return item.copy() if isinstance(item, np.ndarray) and item.ndim else item
+        return item.copy() if isinstance(item, np.ndarray) else item
 
-    has_arrays = any(isinstance(a, jax.Array) or np.ndim(a) for a in constants(jaxpr))
-    return rewrite(jaxpr, leaf=copied) if has_arrays else jaxpr
+    return rewrite(jaxpr, leaf=copied)
