@@ -38,11 +38,12 @@ from jaxnet.objective import Objective
 from jaxnet.train.checkpoints.storage import load, save
 from jaxnet.train.descent import Descent
 from jaxnet.train.errors import CheckpointError, DivergenceError, Interrupted, SaveError
-from jaxnet.train.evaluate import evaluate, predict
+from jaxnet.train.evaluate import evaluate
 from jaxnet.train.fit import fit
 from jaxnet.train.lbfgs.minimize import Minimum, cost_function, minimize
 from jaxnet.train.metrics import accuracy
-from jaxnet.train.models import Stateful
+from jaxnet.train.outside import Stateful
+from jaxnet.train.predict import predict
 from jaxnet.train.run import History, Run
 from jaxnet.train.stopping import EarlyStopping
 

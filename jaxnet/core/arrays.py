@@ -14,15 +14,20 @@ _PARTS = np.ndarray, jax.Array
 
 def as_arrays(name: str, tree: Tree) -> Tree:
     """`tree` with each data frame, series, tensor and nested list of numbers as a NumPy array."""
-    if is_array(tree) or (type(tree) is tuple and all(isinstance(a, _PARTS) for a in tree)):
+    if is_plain(tree):
         return tree
 
     def convert(path: Any, leaf: Any) -> Any:
-        if is_array(leaf) or not (hasattr(leaf, "__array__") or _is_nested_list(leaf)):
+        if is_array(leaf) or not (hasattr(leaf, "__array__") or is_nested_list(leaf)):
             return leaf
         return _numbers(name + keystr(path), leaf)
 
-    return jax.tree.map_with_path(convert, tree, is_leaf=_is_nested_list)
+    return jax.tree.map_with_path(convert, tree, is_leaf=is_nested_list)
+
+
+def is_plain(tree: Tree) -> bool:
+    """Whether it is an array or a tuple of them, as most data is."""
+    return is_array(tree) or (type(tree) is tuple and all(isinstance(a, _PARTS) for a in tree))
 
 
 def as_batch(name: str, batch: Tree) -> Tree:
@@ -32,7 +37,7 @@ def as_batch(name: str, batch: Tree) -> Tree:
     return as_arrays(name, batch)
 
 
-def _is_nested_list(node: Any) -> bool:
+def is_nested_list(node: Any) -> bool:
     """Whether `node` spells out an array. A tuple does so only if it is flat."""
     if type(node) not in (list, tuple) or not node:
         return False
@@ -50,8 +55,12 @@ def _numbers(name: str, values: Any) -> np.ndarray:
     if array.dtype.kind not in "OSUTMm":
         return array
     if hasattr(values, "columns"):  # a frame whose columns have no dtype in common
-        columns = [_numbers(f"column {c!r} of {name}", values[c]) for c in values.columns]
-        return np.column_stack(columns)
+        pairs = (
+            values.items()
+            if hasattr(values, "items")
+            else zip(values.columns, array.T, strict=True)
+        )
+        return np.column_stack([_numbers(f"column {c!r} of {name}", part) for c, part in pairs])
     if label := getattr(values, "name", None):
         name = name if repr(label) in name else f"column {label!r} of {name}"
     for index, entry in np.ndenumerate(np.asarray(values, object)):

@@ -1,6 +1,7 @@
 """What a layer is, and how its two rules are called."""
 
 import dataclasses
+import functools
 import re
 import zlib
 from abc import abstractmethod
@@ -14,7 +15,8 @@ import numpy as np
 from jax import Array
 
 from jaxnet.core.arrays import as_arrays
-from jaxnet.core.programs.jitted import Jitted
+from jaxnet.core.programs.jitted import ROOM_FOR_SHAPES, Jitted, signature, specs
+from jaxnet.core.programs.store import STORE, Entry
 from jaxnet.core.trees import Tree, gradients_for, is_inexact, mismatch
 from jaxnet.core.validate import Description, add_an_axis, printable
 
@@ -51,6 +53,10 @@ class Mode:
         """The mode of the child called `name`: its own key and its share of the state."""
         key = None if self.key is None else child_key(self.key, name)
         return replace(self, key=key, state=None if self.state is None else self.state.get(name))
+
+    def for_rows(self, rows: Any) -> "Mode":
+        """The mode for some of the examples, which `rows` indexes."""
+        return self if self.mask is None else replace(self, mask=self.mask[rows])
 
     def at(self, step: Array | int) -> "Mode":
         """The mode for one step of a loop, with a key of its own."""
@@ -91,7 +97,10 @@ class Layer(metaclass=Description):
         """Raise a `LayerError` unless `params` is shaped like what `init` makes for `x`."""
         if type(self).init is Layer.init:  # no `init` to go by
             return
-        if problem := mismatch("params", params, Jitted(_fresh_params, self).shapes(x)):
+        # Tracing `init` on every call would be slow, so its last answer may pass the parameters.
+        fresh = functools.partial(_fresh_shapes, self, x)
+        last = STORE.get((self, signature(*jax.tree.flatten(x))), fresh).value
+        if mismatch("", params, last) and (problem := mismatch("params", params, fresh().value)):
             shape = jax.tree.map(jnp.shape, x)
             raise LayerError(self, f"{problem} for an input of shape {shape}{add_an_axis(x)}")
 
@@ -218,8 +227,9 @@ def run_backward(
     return _gradient(layer, "dparams", dparams, params), _gradient(layer, "dx", dx, x)
 
 
-def _fresh_params(layer: Layer, x: Tree) -> Params:
-    return layer.init(jax.random.key(0), x)
+def _fresh_shapes(layer: Layer, x: Tree) -> Entry:
+    shapes = jax.eval_shape(lambda x: layer.init(jax.random.key(0), x), specs(x))
+    return Entry(shapes, ROOM_FOR_SHAPES)
 
 
 def require_pair(layer: Layer, rule: str, expected: str, result: Any) -> tuple[Any, Any]:

@@ -1,6 +1,7 @@
 """Attention by blocks of queries, so that memory grows with the length and not its square.
 
-Only each row's log of Σe^s is saved, from which the backward pass makes a block's weights again.
+The backward pass makes a block's weights again, by the whole softmax. From a saved ln Σe^s they
+would not sum to 1, since at large scores that rounds to the largest one.
 Since y = p·v, softmax's Σⱼ dpⱼ·pⱼ is dy·y. A causal block reads no keys far beyond its queries.
 """
 
@@ -60,35 +61,35 @@ class BlockedAttend(StandIn):
             None if mask is None else mask.repeat(k.shape[2], 0),
             None if row_keys is None else lax.collapse(row_keys, 0, 2),
         )
-        y, logs = lax.map(self._attend, groups)
-        return self.plain.join(_by_place(y, len(x))).astype(x.dtype), (groups, y, logs)
+        y = lax.map(self._attend, groups)
+        return self.plain.join(_by_place(y, len(x))).astype(x.dtype), (groups, y)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
         if dy.shape[1] <= BLOCK:
             return self.plain.backward(params, saved, dy)  # type: ignore[no-any-return]
-        groups, y, logs = saved
+        groups, y = saved
         batch, (_, heads, length, size) = len(dy), y.shape
         dy = _by_group(widen(dy).reshape(batch, length, -1, heads, size))
         along = (dy * y).sum(-1, keepdims=True)
-        dq, dk, dv = lax.map(lambda args: self._attend_backward(*args), (groups, dy, logs, along))
+        dq, dk, dv = lax.map(lambda args: self._attend_backward(*args), (groups, dy, along))
         parts = dq * size**-0.5, dk.mT, dv.mT
         return {}, self.plain.join(*(_by_place(part, batch) for part in parts))
 
-    def _attend(self, group: _Group) -> tuple[Array, Array]:
+    def _attend(self, group: _Group) -> Array:
         def block(_: None, take: Callable[[Array], Array], s: Array, keep: Any) -> Any:
-            powers, top, total = softmax_parts(s)
-            return None, ((powers * keep) @ group.v[: s.shape[-1]] / total, top + jnp.log(total))
+            powers, total = softmax_parts(s)
+            return None, (powers * keep) @ group.v[: s.shape[-1]] / total
 
         return self._over_blocks(block, lambda end: None, group)[1]  # type: ignore[no-any-return]
 
-    def _attend_backward(self, group: _Group, dy: Array, logs: Array, along: Array) -> Any:
+    def _attend_backward(self, group: _Group, dy: Array, along: Array) -> Any:
         """dq, and the transposes of dk and dv, for which only a block's q and dy are transposed."""
 
         def block(sums: Any, take: Callable[[Array], Array], s: Array, keep: Any) -> Any:
             (dk, dv), k, v = sums, group.k[: s.shape[-1]], group.v[: s.shape[-1]]
-            p = jnp.exp(s - take(logs))
-            ds = p * (jnp.inner(take(dy), v) * keep - take(along))
-            ds -= p * ds.sum(-1, keepdims=True)  # what rounding left, as in the plain rule
+            p = jnp.divide(*softmax_parts(s))
+            dp = jnp.inner(take(dy), v) * keep - take(along)
+            ds = p * (dp - (dp * p).sum(-1, keepdims=True))  # what rounding left of the mean
             return (dk + take(group.q).T @ ds, dv + take(dy).T @ (p * keep)), ds @ k
 
         length, size = group.k.shape

@@ -60,11 +60,13 @@ def fastest(
     )
     if has_twins and not trains and (front := image_part(twin)) and treats_alone(front, mode):
         piece = chunk_size(front, seen(), {}, count)
-        twin = with_front_in_chunks(twin, front, _for_images(front, seen(), piece / count), piece)
+        twin = with_front_in_chunks(
+            twin, front, _for_images(front, seen(), piece / count, mode), piece
+        )
     else:
         if facts(loss).per_example and treats_alone(net, mode) and not jax.tree.leaves(mode.state):
             size = chunk_size(twin, seen(), params, count)
-        twin = _for_images(twin, seen(), size / count, trains) if has_twins else twin
+        twin = _for_images(twin, seen(), size / count, mode, trains) if has_twins else twin
     twin = with_twins(twin, x)
     if size == count and twin == net:
         return plain()
@@ -86,7 +88,7 @@ def fastest_output(net: Layer, params: Params, x: Tree, mode: Mode) -> Tree:
 
 
 def _for_images(
-    net: Layer, seen: dict[str, list[Visit]], share: float, trains: bool = False
+    net: Layer, seen: dict[str, list[Visit]], share: float, mode: Mode, trains: bool = False
 ) -> Layer:
     """`net` with its twins in the order that is cheaper, for a `share` of the batch at a time."""
 
@@ -104,7 +106,11 @@ def _for_images(
     if any(max(image.shape[1:3]) > LONGEST_SIDE for image in images):
         return net
     usual = with_image_twins(net, Use(CHANNELS_LAST, trains))
-    if not images or min(a.shape[0] for a in images) * share < FEWEST_IMAGES:
+    # A mask goes by the first two axes, so those must stay where they are.
+    may_be_masked = mode.mask is not None or any(
+        facts(part).on_sequences for part in walk(net).values()
+    )
+    if may_be_masked or not images or min(a.shape[0] for a in images) * share < FEWEST_IMAGES:
         return usual
     turned = with_image_twins(net, Use(BATCH_LAST, trains))
     turning = SWAPPED_ENTRY * share * images[0].size

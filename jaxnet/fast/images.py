@@ -15,7 +15,7 @@ from jaxnet.fast.pooling import PoolByEntries
 from jaxnet.fast.table import SERIAL, facts
 from jaxnet.layers.pooling import MaxPool
 
-Run: TypeAlias = list[tuple[str, Layer]]
+Named: TypeAlias = list[tuple[str, Layer]]
 
 
 def with_image_twins(net: Layer, use: Use) -> Layer:
@@ -23,7 +23,7 @@ def with_image_twins(net: Layer, use: Use) -> Layer:
     children = net.named_children().items()
     if type(net) not in SERIAL:
         return net.with_children({name: _in_disguise(child, use) for name, child in children})
-    rewritten: Run = []
+    rewritten: Named = []
     for is_plain, group in groupby(children, lambda child: _twin(child[1], use) is None):
         run = list(group)
         # Activations and batch norm take other inputs too, so they cannot open a run.
@@ -84,9 +84,9 @@ def _twin(layer: Layer, use: Use) -> Layer | None:
     return twin.with_children(dict(_fused(list(twins.items()))) if type(layer) in SERIAL else twins)
 
 
-def _fused(run: Run) -> Run:
+def _fused(run: Named) -> Named:
     """A run of twins with each max pooling as early as it can be, or inside a convolution."""
-    twins: Run = []
+    twins: Named = []
     for name, twin in run:
         place = len(twins)
         if isinstance(twin, PoolByEntries):

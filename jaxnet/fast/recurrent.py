@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxnet.core.container import StandIn
@@ -71,9 +70,10 @@ class HoistedLstm(StandIn):
 
 
 def _activated(z: Array) -> Array:
-    """All four gates in one pass, since σ(z) = tanh(z / 2) / 2 + 1 / 2."""
-    half = np.repeat([[0.5, 0.5, 1, 0.5]], z.shape[1] // 4, 1).astype(z.dtype)
-    return jnp.add(jnp.tanh(z * half) * half, 1 - half)
+    """The four gates side by side. σ by way of tanh would take one pass, but lose a shut gate."""
+    ends = z.shape[1] // 2, 3 * z.shape[1] // 4
+    i_and_f, g, o = jnp.split(z, ends, 1)
+    return jnp.concatenate([lax.logistic(i_and_f), jnp.tanh(g), lax.logistic(o)], 1)
 
 
 _AFFINE = Dense(1)

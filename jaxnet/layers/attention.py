@@ -114,7 +114,7 @@ class Attend(Layer):
         seen = seen[None, None, None]
         if (mask := mask_for(self, x, mode)) is not None:
             seen &= mask[:, None, None, :, None] & mask[:, None, None, None, :]
-        powers, _, total = softmax_parts(jnp.where(seen, s, -jnp.inf))
+        powers, total = softmax_parts(jnp.where(seen, s, -jnp.inf))
         p, keep = powers / total, self.keep(self.row_keys(q, mode), length, s.dtype)
         y = jnp.moveaxis(jnp.einsum("bghij,bjgf->bghif", p * keep, v), 3, 1)
         return y.reshape(len(x), length, -1).astype(x.dtype), (q, k, v, p, keep)
@@ -163,13 +163,13 @@ class Attend(Layer):
         return kept.astype(dtype) / (1 - self.dropout)
 
 
-def softmax_parts(s: Array) -> tuple[Array, Array, Array]:
-    """e^(s − top), top and the total, along the last axis. A row of −∞ gives 0, 0 and 1."""
+def softmax_parts(s: Array) -> tuple[Array, Array]:
+    """e^(s − top) and its total, along the last axis. A row of −∞ gives zeros and 1."""
     top = s.max(-1, keepdims=True)
     top = jnp.where(top == -jnp.inf, 0, top)
     powers = jnp.exp(s - top)
     total = powers.sum(-1, keepdims=True)
-    return powers, top, jnp.where(total == 0, 1, total)
+    return powers, jnp.where(total == 0, 1, total)
 
 
 @dataclass(frozen=True)

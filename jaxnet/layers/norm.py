@@ -11,6 +11,7 @@ from jaxnet.core.layer import FloatLayer, LayerError, Mode, Params, checked, par
 from jaxnet.core.trees import Tree, cast_like, mismatch, widen
 from jaxnet.core.validate import require_number
 from jaxnet.layers.initializers import filled
+from jaxnet.layers.sequences import mask_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,9 +98,9 @@ class BatchNorm(_Norm):
     """y = x̂·scale + bias, where x̂ = (x − μ)·r, r = 1 / √(σ² + eps), and μ, σ² are per feature.
 
     dscale = Σ dy·x̂ and dbias = Σ dy. In training, μ and σ² are those of the batch's n values
-    (examples × pixels), so dx = r·scale·(dy − dbias / n − x̂·dscale / n). In evaluation they are
-    the running statistics in `mode.state`, so dx = r·scale·dy. A single value has no spread, so
-    training treats n = 1 as evaluation does.
+    (examples × pixels, without padding), so dx = r·scale·(dy − dbias / n − x̂·dscale / n). In
+    evaluation they are the running statistics in `mode.state`, so dx = r·scale·dy, as it is at
+    padding. A single value has no spread, so training treats a batch of one as evaluation does.
 
     The running statistics average the batches' means and unbiased variances. A batch weighs as
     much as it has examples, times `momentum` for each step since. So the first batch replaces
@@ -121,20 +122,27 @@ class BatchNorm(_Norm):
         return {"mean": mean, "var": var, "weight": jnp.zeros((), dtype)}
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
-        n = math.prod(x.shape[:-1])
+        n: Any = math.prod(x.shape[:-1])
+        real, moments = None, None
         if mode.train and n > 1:
-            mean, var = _moments(x, tuple(range(x.ndim - 1)))
-            moments = mean.ravel(), var.ravel() * (n / (n - 1)), len(x)
+            examples: Any = len(x)
+            if (mask := mask_for(self, x, mode) if x.ndim > 2 else None) is not None:
+                real = jnp.expand_dims(mask, range(2, x.ndim))
+                n = mask.sum(dtype=parameter_dtype(x)) * math.prod(x.shape[2:-1])
+                examples, n = mask.any(1).sum() * (n > 1), jnp.maximum(n, 1)
+            mean, var = _moments(x, tuple(range(x.ndim - 1)), real, n)
+            moments = mean.ravel(), var.ravel() * (n / (n - 1 + (n == 1))), examples
         else:
-            (mean, var), moments = self._running(params, mode.state), None
+            mean, var = self._running(params, mode.state)
         y, normal, r = self._normalise(params, x, mean, var)
-        return y, (normal, r, moments)
+        return y, (normal, r, real, n, moments)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
-        normal, r, moments = saved
-        dparams, n = _dparams(params, normal, dy), math.prod(dy.shape[:-1])
-        if moments is not None:  # μ and σ² depend on x too
-            dy = dy - _spread(dparams["bias"] / n, dy) - normal * _spread(dparams["scale"] / n, dy)
+        normal, r, real, n, moments = saved
+        dparams = _dparams(params, normal, dy)
+        if moments is not None:  # μ and σ² depend on x too, apart from padding
+            g = dy - _spread(dparams["bias"] / n, dy) - normal * _spread(dparams["scale"] / n, dy)
+            dy = g if real is None else jnp.where(real, g, dy)
         return dparams, r * _spread(params["scale"], dy) * dy
 
     def next_state(self, state: Tree, saved: Any) -> Tree:
@@ -143,7 +151,7 @@ class BatchNorm(_Norm):
             return state
         mean, var, examples = moments
         weight = float(self.momentum) * state["weight"] + examples
-        share = examples / weight
+        share = examples / (weight + (weight == 0))
         mean = (1 - share) * state["mean"] + share * mean
         var = (1 - share) * state["var"] + share * var
         return cast_like({"mean": mean, "var": var, "weight": weight}, state)
@@ -168,11 +176,18 @@ class BatchNorm(_Norm):
         return widen(state["mean"]), widen(state["var"])
 
 
-def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
-    """μ and σ², in two passes because mean(x²) − μ² cancels when μ is large."""
-    x = widen(x)
-    mean = x.mean(axes, keepdims=True)
-    return mean, jnp.square(x - mean).mean(axes, keepdims=True)
+def _moments(
+    x: Array, axes: tuple[int, ...], real: Any = None, n: Any = None
+) -> tuple[Array, Array]:
+    """μ and σ² of the n `real` values, or of all. Two passes, since mean(x²) − μ² would cancel."""
+
+    def mean_of(a: Array) -> Array:
+        if real is None:
+            return a.mean(axes, keepdims=True)
+        return jnp.asarray(jnp.where(real, a, 0).sum(axes, keepdims=True) / n)
+
+    mean = mean_of(x := widen(x))
+    return mean, mean_of(jnp.square(x - mean))
 
 
 def _spread(per_feature: Array, x: Array) -> Array:

@@ -1,6 +1,6 @@
 """How to train, and the pure functions that do it."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,17 +11,19 @@ from jax import Array
 from jax.tree_util import keystr
 
 from jaxnet.core.arrays import as_batch
+from jaxnet.core.batches import count_rows
+from jaxnet.core.columns import columns_of, require_columns
 from jaxnet.core.layer import Params
 from jaxnet.core.programs.jitted import Jitted
-from jaxnet.core.trees import Tree, cast_like, is_inexact
+from jaxnet.core.trees import Tree, cast_like, is_inexact, is_traced
 from jaxnet.core.validate import count_examples, require_count, require_finite
 from jaxnet.objective import Batch
 from jaxnet.train import optimizers
 from jaxnet.train.data.checks import DataCheck
 from jaxnet.train.devices.mesh import is_key
-from jaxnet.train.models import AnyObjective, as_model
+from jaxnet.train.objectives import AnyObjective, as_model
 from jaxnet.train.run import Run
-from jaxnet.train.steps import Plan, take_epoch, update
+from jaxnet.train.steps import Plan, input_fault, take_epoch, update
 
 
 @dataclass(frozen=True)
@@ -72,20 +74,23 @@ class Descent:
         state = cast_like(state, state)
         opt_state = optimizers.init_state(self.optimizer, params)
         optimizers.require_usable(self.optimizer, opt_state, params, state)
-        if self.batch_size is not None:
-            optimizers.require_fit_for_mini_batches(self.optimizer, opt_state, params)
+        if self.batch_size is not None:  # how many steps an epoch has is not known yet
+            optimizers.require_patient_plateau(self.optimizer, opt_state, params, steps=2)
         zero = jnp.zeros((), jnp.int32)
         return Run(params, cast_like(opt_state, opt_state), state, _typed(key), zero, zero)
 
     def step(self, run: Run, batch: Batch) -> tuple[Run, Array]:
         """One update on the whole of `batch`. Returns the new run and the loss before it."""
         check, step, _ = self._compiled
-        return step(run, _checked(check, "batch", run, batch))  # type: ignore[no-any-return]
+        return step(*_checked(check, "batch", run, batch))  # type: ignore[no-any-return]
 
     def epoch(self, run: Run, data: Batch) -> tuple[Run, Array]:
         """One shuffled pass over `data`. Returns the new run and the examples' mean loss."""
         check, _, epoch = self._compiled
-        return epoch(run, _checked(check, "data", run, data))  # type: ignore[no-any-return]
+        run, data = _checked(check, "data", run, data)
+        steps = count_rows(data) // (self.batch_size or count_rows(data))
+        optimizers.require_patient_plateau(self.optimizer, run.opt_state, run.params, steps)
+        return epoch(run, data)  # type: ignore[no-any-return]
 
     @cached_property
     def _compiled(self) -> tuple[DataCheck, Jitted, Jitted]:
@@ -106,22 +111,26 @@ def require_run(run: Run) -> None:
         )
 
 
-def _checked(check: DataCheck, name: str, run: Run, data: Batch) -> Batch:
+def _checked(check: DataCheck, name: str, run: Run, data: Batch) -> tuple[Run, Batch]:
     require_run(run)
+    require_columns(name, columns := columns_of(data), run.columns)
+    if columns and not run.columns and not is_traced(run):  # a loop's carry must keep its form
+        run = replace(run, columns=columns)
     data = as_batch(name, data)
     check(name, run.params, data, run.mode(train=True))
-    return data
+    return run, data
 
 
 def _step(plan: Plan, run: Run, batch: Batch) -> tuple[Run, Array]:
     if count_examples("batch", batch) >= (plan.batch_size or 1):  # a shorter one may be the last
         plan.require_learning(run, batch)
-    return update(plan, run, batch)[:2]
+    after, loss, _ = update(plan, run, batch)
+    return after, loss + input_fault(plan, run, batch)
 
 
 def _epoch(plan: Plan, run: Run, data: Batch) -> tuple[Run, Array]:
     run, tally = take_epoch(plan, run, data)
-    return run, tally.means()["loss"]
+    return run, tally.means()["loss"] + input_fault(plan, run, data)
 
 
 def _typed(key: Any) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,9 @@ from jaxnet.objective import Batch
 from jaxnet.train.data.checks import explain_non_finite, may_be_non_finite, require_finite_inputs
 from jaxnet.train.data.source import Source
 from jaxnet.train.errors import Diagnosis
-from jaxnet.train.evaluate import BATCH_SIZE
 from jaxnet.train.models import Model
 from jaxnet.train.run import Progress, Run
-from jaxnet.train.steps import Plan, is_sound, step_mode, update
+from jaxnet.train.steps import EVALUATED_TOGETHER, Plan, input_fault, is_sound, step_mode, update
 
 BLOW_UP = 100
 """A loss, or else the largest parameter, that has grown so many times over has blown up."""
@@ -89,8 +88,8 @@ def diagnose(
 def _first_failure(plan: Plan, last: Progress, source: Source, skips: bool) -> _Failure | None:
     step, run = Jitted(_step, plan), last.run
     last_loss = float(last.history.loss[-1]) if len(last.history.loss) else 0.0
-    for batch, rows in _batches(plan, run, source):
-        after, loss, sound = step(run, batch)
+    for batch, rows, mean_weight in _batches(plan, run, source):
+        after, loss, sound = step(run, batch, mean_weight)
         last_loss = float(loss) if np.isfinite(loss) else last_loss
         if not (sound and (skips or np.isfinite(loss))):
             return _Failure(run, after, batch, rows, abs(last_loss))
@@ -98,20 +97,21 @@ def _first_failure(plan: Plan, last: Progress, source: Source, skips: bool) -> _
     return None
 
 
-def _batches(plan: Plan, run: Run, source: Source) -> Iterator[tuple[Batch, np.ndarray]]:
-    """Each batch of an epoch, with its examples' places in the data or in the epoch's stream."""
+def _batches(plan: Plan, run: Run, source: Source) -> Iterator[tuple[Batch, np.ndarray, Any]]:
+    """Each batch of an epoch, its examples' places in the data or stream, and the mean weight."""
     first = 0
     for piece in source.pieces(plan, run):
         for step in range(piece.steps):
             count = count_rows(batch := piece.batch(step))
-            yield batch, first + np.arange(count) if piece.rows is None else piece.rows[step]
+            rows = first + np.arange(count) if piece.rows is None else piece.rows[step]
+            yield batch, rows, piece.mean_weight
             first += count
 
 
 def _blame_data(model: Model, run: Run, batch: Batch, source: Source) -> None:
     name, first = source.name, 0
     if may_be_non_finite(model.inputs(name, batch)):
-        for part, _ in source.parts(BATCH_SIZE, int(run.epoch)):
+        for part, _ in source.parts(EVALUATED_TOGETHER, int(run.epoch)):
             require_finite_inputs(name, jax.device_put(model.inputs(name, part)), False, first)
             first += count_rows(part)
     explain_non_finite(name, model, run.params, batch, step_mode(run))
@@ -149,9 +149,9 @@ def _line(model: Model, params: Params, batch: Batch, mode: Mode, cause: str) ->
     return (rows[0].rule, rows[0].hint) if rows else ("", "")
 
 
-def _step(plan: Plan, run: Run, batch: Batch) -> tuple[Run, Array, Array]:
-    run, loss, tally = update(plan, run, batch)
-    return run, loss, is_sound(run, tally)
+def _step(plan: Plan, run: Run, batch: Batch, mean_weight: Any) -> tuple[Run, Array, Array]:
+    run, loss, tally = update(plan, run, batch, mean_weight)
+    return run, loss, is_sound(run, tally) & (input_fault(plan, run, batch) == 0)
 
 
 def _loss_and_gradient(model: Model, params: Params, batch: Batch, mode: Mode) -> Tree:

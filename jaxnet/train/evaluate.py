@@ -1,4 +1,4 @@
-"""Outputs, losses and metrics over a whole data set, a batch at a time."""
+"""Losses and metrics over a whole data set, a batch at a time."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -7,26 +7,22 @@ from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.core import Tracer
 from jax.sharding import Mesh
 
-from jaxnet.core.arrays import as_arrays
 from jaxnet.core.batches import count_rows, scan_batches, slice_rows
-from jaxnet.core.layer import Layer, Mode, Params
+from jaxnet.core.columns import Columns
+from jaxnet.core.layer import Mode, Params
 from jaxnet.core.programs.jitted import Jitted
-from jaxnet.core.trees import Tree, is_inexact
-from jaxnet.core.validate import count_examples, require_count, require_finite
-from jaxnet.fast.choose import fastest_output
+from jaxnet.core.trees import Tree
+from jaxnet.core.validate import count_examples, require_count
 from jaxnet.objective import Batch
-from jaxnet.train.data.arrays import Arrays
 from jaxnet.train.data.checks import (
-    EXPLAINED_TOGETHER,
     explain_non_finite,
     fails,
-    may_be_non_finite,
     require_finite_inputs,
+    require_mask_for,
     screen,
 )
 from jaxnet.train.data.opening import open_data
@@ -34,48 +30,10 @@ from jaxnet.train.data.source import Source
 from jaxnet.train.devices.mesh import from_mesh, keep_whole, split_rows, to_mesh, using
 from jaxnet.train.devices.processes import Processes
 from jaxnet.train.metrics import Metric, Tally
-from jaxnet.train.models import AnyObjective, Model, as_model
+from jaxnet.train.models import Model
+from jaxnet.train.objectives import AnyObjective, as_model
 from jaxnet.train.run import Run
-
-BATCH_SIZE = 256
-
-
-def predict(
-    net: Layer | Callable[[Params, Tree], Tree],
-    run: Run | Params,
-    x: Tree,
-    *,
-    batch_size: int = BATCH_SIZE,
-    mode: Mode | None = None,
-) -> Tree:
-    """The output for every example in `x`, in order.
-
-    Args:
-        net: A layer, or any function `(params, x) -> y` such as a Flax model's `apply`.
-        run: A `Run`, or bare parameters if the network has no state.
-        x: The inputs.
-        batch_size: How many examples to hold at a time.
-        mode: Replaces evaluation mode with the run's state.
-    """
-    require_count("batch_size", batch_size)
-    if mode is not None and not isinstance(net, Layer):
-        raise TypeError("mode goes with a jaxnet layer, but net is a function of (params, x)")
-    params, mode = _opened(run, mode)
-    source, outputs = Arrays("x", as_arrays("x", x)), Jitted(_outputs, net, batch_size)
-    first, parts = 0, []
-    for part, _ in source.parts(batch_size, 0):
-        count = source.count if source.fits else count_examples("x", part)
-        with jax.transfer_guard_host_to_device("allow"):  # `device_put` would take longer
-            y, screened = outputs(params, part, mode, None if source.fits else first)
-        if fails(screened) or isinstance(screened, Tracer):  # x may be known all the same
-            require_finite_inputs(
-                "x", part := jax.device_put(part), not isinstance(net, Layer), first
-            )
-            if may_be_non_finite(y):
-                _explain_outputs(net, params, part, y, mode)
-        parts.append(y)
-        first += count
-    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: jnp.concatenate(a), *parts)
+from jaxnet.train.steps import EVALUATED_TOGETHER
 
 
 @overload
@@ -103,7 +61,7 @@ def evaluate(
     run: Run | Params,
     data: Batch,
     *,
-    batch_size: int = BATCH_SIZE,
+    batch_size: int = EVALUATED_TOGETHER,
     mode: Mode | None = None,
     metrics: Mapping[str, Metric] | None = None,
 ) -> Array | dict[str, Array]:
@@ -114,8 +72,8 @@ def evaluate(
     """
     model = as_model(objective, metrics)
     require_count("batch_size", batch_size)
-    params, mode = _opened(run, mode)
-    source = open_data("data", data, model, params, mode, 0, Processes(None))
+    params, mode, columns = opened_run(run, mode)
+    source = open_data("data", data, model, params, mode, columns, 0, Processes(None))
     means = Evaluation(model, source, batch_size).means(params, mode, 0)
     means = {name: a if isinstance(a, Array) else jnp.asarray(a) for name, a in means.items()}
     return means["loss"] if metrics is None else means
@@ -149,10 +107,13 @@ class Evaluation:
         total: Tally | None = None
         first = 0
         for part, size in self._source.parts(self._size, epoch):
-            tally, _ = self._measure(params, to_mesh(part, self._mesh), size, mode, first)
+            own = mode.for_rows(slice(first, first + count_rows(part)))
+            require_mask_for(own, count_rows(part))
+            tally, _ = self._measure(params, to_mesh(part, self._mesh), size, own, first)
             total = jax.device_get(tally).after(total)
             first += count_rows(part)
         assert total is not None
+        require_mask_for(mode, first)
         if not total.weight:
             raise ValueError(f"{self._source.name}: the weights are all 0, expected some above 0")
         return total.means()
@@ -194,31 +155,11 @@ def _measured(
         screened = screen((model.inputs("data", batch), found.sums["loss"]))
         return jax.tree.map(jnp.atleast_1d, (found, screened))
 
-    tallies, screens = _in_batches(tally, data, size, mode, first)
+    tallies, screens = in_batches(tally, data, size, mode, first)
     return keep_whole((total := tallies.total(), OrderedDict(total.means()), screens.sum()))  # type: ignore[no-any-return]
 
 
-def _outputs(
-    net: Callable[..., Tree], size: int, params: Params, x: Tree, mode: Mode, first: Array | None
-) -> Tree:
-    def output(x: Tree, mode: Mode) -> Tree:
-        y = fastest_output(net, params, x, mode) if isinstance(net, Layer) else net(params, x)
-        return y, screen((x, y))[None]
-
-    y, screens = _in_batches(output, x, size, mode, first)
-    return y, screens.sum()
-
-
-def _explain_outputs(net: Any, params: Params, x: Tree, y: Tree, mode: Mode) -> None:
-    """Raise if the inputs are to blame for outputs that are not finite."""
-    require_finite("x", x := jax.device_get(x))
-    floats = filter(is_inexact, jax.tree.leaves(jax.device_get(y)))
-    rows = np.unique(np.concatenate([np.nonzero(~np.isfinite(a))[0] for a in floats]))
-    if isinstance(net, Layer) and len(rows):  # outside `jit`, a layer can raise
-        net(params, jax.tree.map(lambda a: a[rows[:EXPLAINED_TOGETHER]], x), mode)
-
-
-def _in_batches(
+def in_batches(
     f: Callable[[Batch, Mode], Tree], data: Batch, size: int, mode: Mode, first: Array | None
 ) -> Tree:
     """The rows that `f` gives for consecutive batches, each with its own key, joined up."""
@@ -229,12 +170,14 @@ def _in_batches(
     def apply(_: None, start: Array | int, length: int) -> tuple[None, Tree]:
         place = start if first is None else first + start
         key = None if mode.key is None else jax.random.fold_in(mode.key, place)
-        return None, f(slice_rows(data, start, length), replace(mode, key=key))
+        batch, mask = slice_rows((data, mode.mask), start, length)
+        return None, f(batch, replace(mode, key=key, mask=mask))
 
     return scan_batches(apply, None, count, size)[1]
 
 
-def _opened(run: Run | Params, mode: Mode | None) -> tuple[Params, Mode]:
+def opened_run(run: Run | Params, mode: Mode | None) -> tuple[Params, Mode, Columns]:
+    """The parameters to evaluate, the mode, and the columns that data frames must have."""
     if isinstance(run, Run):
-        return run.eval_params, mode or run.mode()
-    return run, mode or Mode()
+        return run.eval_params, mode or run.mode(), run.columns
+    return run, mode or Mode(), ()

@@ -1,14 +1,14 @@
 """Many epochs of descent, with progress, checkpoints and a clean stop."""
 
-import copy
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from os import PathLike
 
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxnet.core.batches import count_rows
 from jaxnet.core.programs.jitted import Jitted, specs
 from jaxnet.core.progress import progress_bar
 from jaxnet.core.sharding import explicitly_sharded
@@ -16,9 +16,11 @@ from jaxnet.core.trees import is_traced
 from jaxnet.core.validate import require_count
 from jaxnet.objective import Batch
 from jaxnet.train.checkpoints.disk import local_path
+from jaxnet.train.checkpoints.earlier import as_in_version
 from jaxnet.train.checkpoints.folder import Checkpoint
 from jaxnet.train.checkpoints.identity import Identity
-from jaxnet.train.data.opening import open_data, require_rereadable, require_same_columns
+from jaxnet.train.data.arrays import Arrays
+from jaxnet.train.data.opening import open_data, require_rereadable
 from jaxnet.train.data.source import Source
 from jaxnet.train.data.stream import Stream
 from jaxnet.train.descent import Descent, require_run
@@ -28,10 +30,10 @@ from jaxnet.train.divergence import diagnose
 from jaxnet.train.errors import DivergenceError, Interrupted
 from jaxnet.train.interrupt import deferred_interrupt
 from jaxnet.train.metrics import Metric
-from jaxnet.train.models import as_model
-from jaxnet.train.optimizers import require_fit_for_mini_batches
-from jaxnet.train.run import History, Progress, Run
-from jaxnet.train.steps import Plan, take_step
+from jaxnet.train.objectives import as_model
+from jaxnet.train.optimizers import require_patient_plateau
+from jaxnet.train.run import History, Progress, Run, in_arrays
+from jaxnet.train.steps import Plan, take_step, validation_size
 from jaxnet.train.stopping import EarlyStopping
 from jaxnet.train.trainer import Trainer
 
@@ -70,7 +72,8 @@ def fit(
         progress: Whether to show a bar on a terminal or in a notebook.
 
     Returns:
-        The trained run and the history of these epochs.
+        The trained run and the history of these epochs. Any error that comes after the first epoch
+        carries those that are finished, as `.run` and `.history`.
 
     Raises:
         DivergenceError: The loss or the parameters stopped being finite.
@@ -86,26 +89,31 @@ def fit(
     processes = Processes(mesh)
     plan = Plan(as_model(descent.objective, metrics), descent.optimizer, descent.batch_size)
 
+    run = in_arrays(run)
+
     def opened(name: str, data: Data, train: bool) -> Source:
-        return open_data(
-            name, data, plan.model, run.params, run.mode(train), int(run.epoch), processes
-        )
+        mode, epoch = run.mode(train), int(run.epoch)
+        return open_data(name, data, plan.model, run.params, mode, run.columns, epoch, processes)
 
     source = opened("data", data, train=True)
+    run = replace(run, columns=source.columns)
     held = None if validation is None else opened("validation", validation, train=False)
     processes.require_same(
         run=run, data=source.arrays, validation=held and held.arrays, epochs=epochs
     )
-    if isinstance(source, Stream):
-        require_fit_for_mini_batches(plan.optimizer, run.opt_state, run.params)
+    count, is_stream = count_rows(source.like), isinstance(source, Stream)
+    size = count if is_stream else min(plan.batch_size or count, count)
+    steps = 2 if is_stream else count // size
+    require_patient_plateau(plan.optimizer, run.opt_state, run.params, steps)
+    if isinstance(held, Arrays):
+        plan = replace(plan, validation_size=validation_size(plan.model, run, held.like, size))
     blank = _blank_history(plan, run, source, held, traced=stop is not None)
     if stop:
         stop.require_column(blank.columns)
 
     def train_again(version: int, run: Run) -> Trainer:
-        examples = copy.copy(source) if version == 1 else source
-        examples.fits |= version == 1  # version 1 loaded mapped arrays whole
-        return Trainer(replace(plan, version=version), Progress(run, blank), examples, held, mesh)
+        then, examples = as_in_version(version, plan, source)
+        return Trainer(then, Progress(run, blank), examples, held, mesh)
 
     with ExitStack() as stack:
         file, begun = None, Progress(run, blank)
@@ -116,6 +124,7 @@ def fit(
             begun = file.resume(epochs, stack, train_again) or begun
         trainer = Trainer(plan, begun, source, held, mesh, stop)
         report = stack.enter_context(progress_bar("epoch", epochs, progress and processes.leads))
+        stack.enter_context(_keeping_finished_epochs(trainer))
         if not _drive(trainer, epochs, on_epoch, report, file, processes):
             now = trainer.progress()
             error = Interrupted(now.run, now.history, now.best)
@@ -124,15 +133,28 @@ def fit(
                     f"It is saved in {checkpoint}: make the same call again to carry on."
                 )
             raise error
-    now = trainer.progress()
-    if trainer.diverged:
-        raise DivergenceError(now.run, now.history, diagnose(plan, run, now, source), now.best)
+        now = trainer.progress()
+        if trainer.diverged:
+            raise DivergenceError(now.run, now.history, diagnose(plan, run, now, source), now.best)
     if np.isnan(now.history.loss).all() and int(now.run.step) > int(run.step) + 1:
         # An optimiser that skips what is not finite has skipped every batch.
         raise DivergenceError(
             run, blank, diagnose(plan, run, Progress(run, blank), source, skips=False)
         )
     return now.result, now.history
+
+
+@contextmanager
+def _keeping_finished_epochs(trainer: Trainer) -> Iterator[None]:
+    """Put the run on any error, such as bad data's, a loader's or a logger's."""
+    try:
+        yield
+    except Exception as error:
+        if trainer.finished and not hasattr(error, "run"):
+            now = trainer.progress()
+            vars(error).update(run=now.run, history=now.history, best=now.best)
+            error.add_note(f"This error's .run and .history hold epoch {int(now.run.epoch)}.")
+        raise
 
 
 def _drive(
@@ -197,7 +219,6 @@ def _check_arguments(
         raise TypeError(f"descent is of type {type(descent).__name__}, expected a Descent")
     require_rereadable("data", data)
     require_rereadable("validation", validation)
-    require_same_columns(data, validation)
     if is_traced((run, data, validation)):
         raise TypeError("fit cannot run under jit or vmap; scan over descent.epoch there")
     require_run(run)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxnet.core.batches import count_rows
 from jaxnet.core.trees import Tree, is_array, widen
 
 Metric: TypeAlias = Callable[[Tree, Tree], Array]
@@ -43,16 +44,26 @@ def accuracy(y: Array, target: Array, *, threshold: float = 0.5) -> Array:
 
 
 class Tally(NamedTuple):
-    """Σ w·value for the loss and each metric, and Σ w. Without weights, each w is 1."""
+    """Σ w·value and Σ w, for the loss and each metric. Without weights, each w is 1."""
 
     sums: OrderedDict[str, Any]
-    weight: Any
+    weights: OrderedDict[str, Any]
 
     @staticmethod
-    def of(loss: Array, sums: Mapping[str, Array], weight: Array | int) -> "Tally":
-        """The tally of one batch, from its mean loss and the sums of its metrics."""
+    def of(loss: Array, weight: Any, metrics: Mapping[str, tuple[Array, Any]]) -> "Tally":
+        """The tally of one batch, from its mean loss and each metric's sum, with their weights."""
         weight = jnp.asarray(weight, loss.dtype)
-        return Tally(OrderedDict(loss=loss * weight, **sums), weight)
+        total = jnp.where(weight == 0, 0, loss * weight)  # a mean of nothing may be NaN
+        pairs = OrderedDict(loss=(total, weight), **metrics)
+        return Tally(
+            OrderedDict((name, total) for name, (total, _) in pairs.items()),
+            OrderedDict((name, jnp.asarray(w, loss.dtype)) for name, (_, w) in pairs.items()),
+        )
+
+    @property
+    def weight(self) -> Any:
+        """That of the loss."""
+        return self.weights["loss"]
 
     def total(self) -> "Tally":
         """The sum of a stack of tallies."""
@@ -67,7 +78,7 @@ class Tally(NamedTuple):
     def means(self) -> dict[str, Any]:
         """The weighted means, which are NaN if nothing was counted."""
         with np.errstate(invalid="ignore"):
-            return {name: total / self.weight for name, total in self.sums.items()}
+            return {name: total / self.weights[name] for name, total in self.sums.items()}
 
 
 def as_metrics(metrics: Mapping[str, Metric] | None) -> Metrics:
@@ -87,7 +98,20 @@ def as_metrics(metrics: Mapping[str, Metric] | None) -> Metrics:
     return tuple((metrics or {}).items())
 
 
-def for_each_example(name: str, values: Any, count: int) -> Array:
+def measured(metrics: Metrics, y: Tree, target: Tree) -> OrderedDict[str, Array]:
+    """Each metric's value for each example."""
+    if (
+        is_array(y)
+        and is_array(target)
+        and y.shape in ((*target.shape, 1), target.shape[:-1])
+        and y.size == target.size
+    ):
+        target = target.reshape(y.shape)  # or y − target would broadcast to a square
+    count = count_rows(y)
+    return OrderedDict((name, _for_each_example(name, f(y, target), count)) for name, f in metrics)
+
+
+def _for_each_example(name: str, values: Any, count: int) -> Array:
     """A metric's values as floats. Where an example has several, it has their mean."""
     if not is_array(values) or values.shape[:1] != (count,):
         came = f"shape {values.shape}" if is_array(values) else f"a {type(values).__name__}"

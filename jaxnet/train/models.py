@@ -1,68 +1,52 @@
-"""What training needs of an objective, whether it is jaxnet's own or comes from outside."""
+"""What training needs of an objective, and how an `Objective` gives it."""
 
+import operator
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax import Array
-from jax.tree_util import keystr
 
-from jaxnet.core.batches import count_rows
-from jaxnet.core.layer import Layer, Mode, Params
+from jaxnet.core.layer import Mode, Params
 from jaxnet.core.trace import learning_obstacle
-from jaxnet.core.trees import Tree, is_array, mismatch, widen
-from jaxnet.core.validate import count_examples, require_rows
-from jaxnet.core.weights import as_rows, weights_or_ones
+from jaxnet.core.trees import Tree, cast_like
+from jaxnet.core.validate import require_rows
 from jaxnet.objective import Batch, Objective, require_batch, total_weight
 from jaxnet.train.metrics import (
-    Metric,
     Metrics,
     Tally,
     accuracy,
-    as_metrics,
-    for_each_example,
-    require_metric_name,
+    measured,
 )
 
 
-@dataclass(frozen=True)
-class Stateful:
-    """An outside model that needs a key or carries state, such as Flax's dropout and batch norm.
-
-    Attributes:
-        value_and_grad: `(params, batch, mode) -> ((loss, next_state), grads)`, which is what
-            `jax.value_and_grad(f, has_aux=True)` gives. `mode` is a `Mode` with a fresh key, the
-            run's state and the `train` flag.
-        has_aux: Whether it gives `(next_state, aux)` in place of `next_state`, to report metrics.
-    """
-
-    value_and_grad: Callable[[Params, Batch, Mode], tuple[tuple[Array, Tree], Params]]
-    _: KW_ONLY
-    has_aux: bool = False
-
-
-AnyObjective: TypeAlias = Objective | Stateful | Callable[[Params, Batch], Any]
-"""An `Objective`, a `Stateful`, or any function `(params, batch) -> (loss, grads)`."""
-
-
 class Outcome(NamedTuple):
-    """What a model makes of one batch, apart from the gradient."""
+    """What a model makes of one batch, apart from the gradient. A plain mean has no `weight`."""
 
     loss: Array
     state: Tree
     tally: Tally
+    weight: Array | None
 
 
 @dataclass(frozen=True)
 class Model:
-    """An objective with its metrics. The defaults suit one whose inside is unknown."""
+    """An objective with its metrics. The defaults suit one whose inside is unknown.
+
+    Attributes:
+        reads_weights: Whether a batch's Σw is looked for in the program, as stored runs have had it
+            since version 3.
+    """
 
     objective: Any
     metrics: Metrics
+    reads_weights: bool = True
 
     by_hand = False
     """Whether the gradient is known to come from the hand rules of jaxnet's layers."""
@@ -91,9 +75,17 @@ class Model:
     def check_targets(self, y: Tree, data: Batch, whole: bool) -> None:
         """Raise a `ValueError` unless the targets and weights in `data` suit outputs like `y`."""
 
-    def weight(self, data: Batch) -> Any:
-        """How much `data` counts in a mean."""
-        return count_examples("data", data)
+    def weight(self, params: Params, batch: Batch, mode: Mode) -> Array | None:
+        """The Σw by which the loss of a batch is divided, if it is a weighted mean."""
+        return self.backpropagate(params, batch, mode)[0].weight
+
+    def rescaled(self, factor: Array, params: Params, loss: Any, grads: Params) -> Any:
+        """The loss and the gradient, if the examples counted `factor` times as much."""
+        return factor * loss, cast_like(optax.tree.scale(factor, grads), grads)
+
+    def is_weightless(self, data: Batch) -> bool:
+        """Whether the weights in `data` can be seen to be all 0."""
+        return False
 
     def obstacle(self, params: Params, batch: Batch, mode: Mode) -> str | None:
         """Why the model cannot learn from a batch of this shape, if it cannot."""
@@ -107,18 +99,6 @@ class Model:
         return OrderedDict()
 
 
-def as_model(objective: AnyObjective, metrics: Mapping[str, Metric] | None = None) -> Model:
-    """`objective` as a `Model`. What cannot be one, such as a bare network, is refused."""
-    if isinstance(objective, Objective):
-        return Network(objective, as_metrics(metrics))
-    if isinstance(objective, Layer) or not (callable(objective) or isinstance(objective, Stateful)):
-        raise TypeError(
-            f"objective is a {type(objective).__name__}, expected Objective(net, loss), a Stateful "
-            "or a function (params, batch) -> (loss, grads)"
-        )
-    return Outside(objective, as_metrics(metrics))
-
-
 @dataclass(frozen=True)
 class Network(Model):
     """An `Objective`."""
@@ -130,11 +110,12 @@ class Network(Model):
     def backpropagate(self, params: Params, batch: Batch, mode: Mode) -> tuple[Outcome, Params]:
         measure = [self._measure] if self.metrics else []  # a subclass may take no measure
         (loss, state, *sums), grads = self.objective.backpropagate(params, batch, mode, *measure)
-        return Outcome(loss, state, Tally.of(loss, dict(*sums), self.weight(batch))), grads
+        tally = self._tally(loss, dict(*sums), batch)
+        return Outcome(loss, state, tally, self.weight(params, batch, mode)), grads
 
     def tally(self, params: Params, batch: Batch, mode: Mode) -> Tally:
         loss, sums = self.objective.value(params, batch, mode, self._measure)
-        return Tally.of(loss, sums, self.weight(batch))
+        return self._tally(loss, sums, batch)
 
     def init_state(self, params: Params) -> Tree:
         return self.objective.net.init_state(params)
@@ -149,8 +130,19 @@ class Network(Model):
     def check_targets(self, y: Tree, data: Batch, whole: bool) -> None:
         self.objective.check_targets(y, *data[1:], whole=whole)
 
-    def weight(self, data: Batch) -> Any:
-        return total_weight(data)
+    def weight(self, params: Params, batch: Batch, mode: Mode) -> Array | None:
+        return jnp.asarray(total_weight(batch)) if len(batch) == 3 else None
+
+    def rescaled(self, factor: Array, params: Params, loss: Any, grads: Params) -> Any:
+        loss, grads = super().rescaled(factor, params, loss, grads)
+        if not self.objective.l2 and type(self.objective) is Objective:
+            return loss, grads
+        penalty = self.objective.penalty(params), self.objective.penalty_grad(params)
+        rest = super().rescaled(1 - factor, params, *penalty)  # the penalty keeps its size
+        return loss + rest[0], jax.tree.map(operator.add, grads, rest[1])
+
+    def is_weightless(self, data: Batch) -> bool:
+        return len(data) == 3 and not np.any(data[2])
 
     def obstacle(self, params: Params, batch: Batch, mode: Mode) -> str | None:
         return learning_obstacle(self.objective.net, params, batch[0], mode)
@@ -162,92 +154,12 @@ class Network(Model):
     def trace(self, params: Params, batch: Batch, mode: Mode) -> OrderedDict[str, Any]:
         return self.objective.trace(params, batch, mode)
 
+    def _tally(self, loss: Array, sums: Mapping[str, Array], batch: Batch) -> Tally:
+        weight = total_weight(batch)
+        return Tally.of(loss, weight, {name: (total, weight) for name, total in sums.items()})
+
     def _measure(self, y: Tree, target: Tree) -> OrderedDict[str, Array]:
         on_logits = partial(accuracy, threshold=0)
         takes_logits = self.objective.loss.takes == "scores"
         metrics = [(n, on_logits if f is accuracy and takes_logits else f) for n, f in self.metrics]
-        return _measured(tuple(metrics), y, target)
-
-
-@dataclass(frozen=True)
-class Outside(Model):
-    """A `Stateful`, or a function that gives a loss and its gradient."""
-
-    def backpropagate(self, params: Params, batch: Batch, mode: Mode) -> tuple[Outcome, Params]:
-        if isinstance(self.objective, Stateful):
-            aside = "(next_state, aux)" if self.objective.has_aux else "next_state"
-            form = f"((loss, {aside}), grads), as jax.value_and_grad(f, has_aux=True) gives"
-            aside, grads = _pair(self.objective.value_and_grad(params, batch, mode), form)
-            loss, state = _pair(aside, form)
-            state, aux = _pair(state, form) if self.objective.has_aux else (state, None)
-            if mode.train and (problem := mismatch("state", state, mode.state)):
-                raise ValueError(
-                    f"the objective changed the form of its state: {problem}; pass the first state "
-                    "as descent.init(params, key, state=...), and metrics with has_aux=True"
-                )
-        else:
-            form = "(loss, grads) or ((loss, aux), grads), as jax.value_and_grad(f) gives"
-            (loss, grads), state = _pair(self.objective(params, batch), form), mode.state
-            loss, aux = _pair(loss, form) if isinstance(loss, tuple | list) else (loss, None)
-        if problem := mismatch("loss", loss, 0.0) or mismatch("grads", grads, params):
-            raise ValueError(f"the objective must return {form}: {problem}")
-        loss = widen(loss)
-        return Outcome(loss, state, self._tally(loss, aux, batch)), grads
-
-    def _tally(self, loss: Array, aux: Tree, batch: Batch) -> Tally:
-        """`aux` holds the model's own metrics, or else the outputs for those that `fit` got."""
-        weights: Any = 1 if batch is None else count_examples("batch", batch)
-        if self.metrics:
-            if aux is None or isinstance(aux, Mapping) or not isinstance(batch, tuple | list):
-                raise TypeError(
-                    "metrics need an outside model's outputs: give batches of (x, target), and "
-                    "return (loss, y) under has_aux=True. Or return (loss, {name: value}) instead."
-                )
-            weights = weights_or_ones(batch[2] if len(batch) == 3 else None, batch[0])
-            y, target, weights = as_rows(aux, batch[1], weights)
-            values = _measured(self.metrics, y, target)
-        else:
-            leaves = jax.tree.leaves_with_path(aux)
-            values = OrderedDict(
-                (keystr(p, simple=True, separator="/") or "aux", a) for p, a in leaves
-            )
-            for name, value in values.items():
-                require_metric_name(name)
-                if jnp.ndim(value) and len(value) != weights:
-                    raise ValueError(
-                        f"the objective's aux has {name!r} of shape {value.shape}, expected a "
-                        f"number or one for each of {weights} examples; state needs jaxnet.Stateful"
-                    )
-            weights = values.pop("weight", weights)
-        sums = {name: _weighted_sum(widen(a), widen(weights)) for name, a in values.items()}
-        return Tally.of(loss, sums, widen(weights).sum())
-
-
-def _weighted_sum(values: Array, weights: Array) -> Array:
-    """Σ w·value. Axes that only the values have are averaged, and only the weights, summed."""
-    shared = min(values.ndim, weights.ndim)
-    if not shared and values.ndim:  # so that a count of right answers stays a whole number
-        return values.sum() * (weights / values.size)
-    values, weights = (
-        values.mean(tuple(range(shared, values.ndim))),
-        weights.sum(tuple(range(shared, weights.ndim))),
-    )
-    return jnp.where(weights > 0, weights * values, 0).sum()
-
-
-def _measured(metrics: Metrics, y: Tree, target: Tree) -> OrderedDict[str, Array]:
-    if (
-        is_array(y)
-        and is_array(target)
-        and y.shape in ((*target.shape, 1), target.shape[:-1])
-        and y.size == target.size
-    ):
-        target = target.reshape(y.shape)  # or y − target would broadcast to a square
-    count = count_rows(y)
-    return OrderedDict((name, for_each_example(name, f(y, target), count)) for name, f in metrics)
-
-
-def _pair(result: Any, form: str) -> tuple[Any, Any]:
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise TypeError(f"the objective returned no pair, expected {form}")
-    return result[0], result[1]
+        return measured(tuple(metrics), y, target)

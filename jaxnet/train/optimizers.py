@@ -17,8 +17,11 @@ from optax import contrib
 
 from jaxnet.core.autodiff import value_function
 from jaxnet.core.layer import Params
-from jaxnet.core.programs.jitted import Jitted, specs
+from jaxnet.core.programs.jitted import Jitted
 from jaxnet.core.trees import Tree, cast_like, find, is_traced
+
+STEADY_STEPS = 1000
+"""The mean loss of so many steps has little noise, however long an epoch is."""
 
 
 class Lookahead(NamedTuple):
@@ -78,6 +81,25 @@ def evaluation_params(state: Tree, params: Params) -> Params:
     return params
 
 
+def states_by_name(stored: dict[str, Any], params: dict[str, Any]) -> Tree:
+    """The states that `evaluation_params` reads, from a state's leaves by their stored names."""
+
+    def held(prefix: str) -> dict[str, Any]:
+        return {name: stored.get(f"{prefix}/{name}", optax.MaskedNode()) for name in params}
+
+    if "opt_state/inner/steps_since_sync" in stored:
+        return Lookahead(held("opt_state/slow"), None)
+    states: list[Any] = []
+    for place, _, field in (name.rpartition("/") for name in stored):
+        if field == "weight_sum" and (b1 := stored.get(f"{place}/b1")) is not None:
+            states.append(contrib.ScheduleFreeState(b1, None, None, None, None, held(f"{place}/z")))
+        elif field == "steps_since_sync":
+            states.append(
+                contrib.SAMState(stored[f"{place}/{field}"], None, None, held(f"{place}/cache"))
+            )
+    return states
+
+
 def skips_non_finite(state: Tree) -> bool:
     """Whether the optimiser deals with a gradient that is not finite, so that training goes on."""
     skipping = any(jax.tree.leaves(s.skip_state) for s in find(state, optax.MultiStepsState))
@@ -116,15 +138,18 @@ def require_usable(optimizer: Any, state: Tree, params: Params, model_state: Tre
         ) from error
 
 
-def require_fit_for_mini_batches(optimizer: Any, state: Tree, params: Params) -> None:
-    """Refuse a `reduce_on_plateau` that would take the noise between batches for a plateau."""
-    if not find(state, contrib.ReduceLROnPlateauState):
+def require_patient_plateau(optimizer: Any, state: Tree, params: Params, steps: int) -> None:
+    """Refuse a `reduce_on_plateau` that would take the noise between batches for a plateau.
+
+    It must not judge the loss before it has seen an epoch of `steps`, or else very many.
+    """
+    steps = min(steps, STEADY_STEPS)
+    if steps < 2 or not find(state, contrib.ReduceLROnPlateauState):
         return
-    ones = jax.tree.map(lambda a: np.ones(a.shape, a.dtype), specs(params))
-    plateaus = find(Jitted(_trial, optimizer)(ones)[1], contrib.ReduceLROnPlateauState)
-    if not is_traced(plateaus) and any(np.isfinite(p.best_value) for p in plateaus):
+    best = Jitted(_best_values, optimizer, steps - 1)(params)
+    if not is_traced(best) and np.isfinite(best).any():
         raise ValueError(
-            "reduce_on_plateau would judge the loss of each mini-batch, take its noise for a "
+            "reduce_on_plateau would judge the loss of a few mini-batches, take its noise for a "
             "plateau and bring the rate to 0. Give it accumulation_size=the number of steps in an "
             "epoch, so that its patience counts epochs, or train with batch_size=None."
         )
@@ -136,15 +161,26 @@ def _trains_elsewhere(structure: Any) -> bool:
     return bool(find(state, Lookahead, contrib.SAMState, contrib.ScheduleFreeState))
 
 
-def _trial(optimizer: Any, params: Params) -> tuple[Params, Tree]:
+def _trial(optimizer: Any, params: Params, state: Tree = None) -> tuple[Params, Tree]:
     """One update, on a loss of 1 whose gradient is the parameters themselves."""
-    state, loss = init_state(optimizer, params), jnp.ones((), jnp.float32)
+    state = init_state(optimizer, params) if state is None else state
     grads = (
         jax.tree.map(lambda a: jnp.stack([a, a]), params) if wants_each_example(state) else params
     )
-    state = cast_like(state, state)
+    state, loss = cast_like(state, state), jnp.ones((), jnp.float32)
     params, state = update(optimizer, state, params, loss, grads, lambda params: (loss, params))
     return evaluation_params(state, params), state
+
+
+def _best_values(optimizer: Any, steps: int, params: Params) -> list[Array]:
+    """What each `reduce_on_plateau` has noted after so many steps. `jit` drops all the rest."""
+    start = init_state(optimizer, params)
+    state, _ = jax.lax.scan(
+        lambda state, _: (_trial(optimizer, params, state)[1], None),
+        cast_like(start, start),
+        length=steps,
+    )
+    return [plateau.best_value for plateau in find(state, contrib.ReduceLROnPlateauState)]
 
 
 def _average(state: Any, z: Array, y: Array) -> Any:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxnet.core.columns import Columns
 from jaxnet.core.layer import Mode, Params
 from jaxnet.core.trees import Tree
 from jaxnet.train.optimizers import evaluation_params
@@ -26,6 +27,7 @@ class Run:
         key: The run's seed. Shuffles and dropout masks derive from it and the two counters.
         epoch: How many epochs are finished.
         step: How many updates are made.
+        columns: The names in the data frames that it was trained on, which later ones must have.
     """
 
     params: Params
@@ -34,6 +36,7 @@ class Run:
     key: Array
     epoch: Array
     step: Array
+    columns: Columns = field(default=(), metadata={"static": True})
 
     @property
     def eval_params(self) -> Params:
@@ -47,6 +50,16 @@ class Run:
     def mode(self, train: bool = False) -> Mode:
         """The `Mode` with this run's key and state."""
         return Mode(self.key, self.state, train)
+
+
+def in_arrays(tree: Tree) -> Tree:
+    """`tree` with a JAX array for each number that was set by hand, as a learning rate may be."""
+
+    def array(leaf: Any) -> Any:
+        is_ready = isinstance(leaf, jax.Array) and not getattr(leaf, "weak_type", False)
+        return leaf if is_ready else jax.numpy.asarray(leaf, jax.numpy.result_type(leaf))
+
+    return jax.tree.map(array, tree)
 
 
 @dataclass(frozen=True)

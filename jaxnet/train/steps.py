@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 
@@ -13,15 +14,23 @@ from jaxnet.core.batches import count_rows, scan_batches, slice_rows
 from jaxnet.core.frozen import freeze, thaw
 from jaxnet.core.layer import Mode, Params, child_key
 from jaxnet.core.programs.jitted import Jitted, specs
-from jaxnet.core.trees import Tree, all_finite, cast_like, mismatch, widen
+from jaxnet.core.programs.walk import equations
+from jaxnet.core.trees import Tree, all_finite, cast_like, is_inexact, mismatch, widen
 from jaxnet.core.validate import count_examples
 from jaxnet.objective import Batch
 from jaxnet.train import optimizers
 from jaxnet.train.data.shuffle import epoch_order
 from jaxnet.train.devices.mesh import split_rows
 from jaxnet.train.metrics import Tally
-from jaxnet.train.models import Model
+from jaxnet.train.models import Model, Outcome
+from jaxnet.train.rounding import has_half, rounded_like, widened
 from jaxnet.train.run import Run
+
+EVALUATED_TOGETHER = 256
+"""How many examples `evaluate` and `predict` take at a time by default, and validation at most."""
+
+ROOMY_BYTES = 2**24
+"""Validation takes more examples than a training batch only while no array grows beyond this."""
 
 
 @dataclass(frozen=True)
@@ -29,14 +38,17 @@ class Plan:
     """A `Descent` and its metrics, as training uses them.
 
     Attributes:
-        version: That of the stored run to reproduce. Version 1 joined no last batch to the one
-            before, and validated at the training parameters.
+        validation_size: How many examples validation takes at a time.
+        version: That of the stored run to reproduce. Before 3, each step divided by its own Σw and
+            rounded to the nearest float. Version 1 also joined no last batch to the one before,
+            and validated at the training parameters.
     """
 
     model: Model
     optimizer: Any
     batch_size: int | None
-    version: int = 2
+    validation_size: int = EVALUATED_TOGETHER
+    version: int = 3
 
     def batch_sizes(self, run: Run, data: Batch) -> tuple[int, int]:
         """The examples in each whole batch of an epoch, and in a last one that differs, or 0.
@@ -59,9 +71,31 @@ class Plan:
         """Why the model cannot learn from a batch of this shape, if it cannot."""
         return thaw(self._obstacle.shapes(run.params, batch, run.mode(train=True)))  # type: ignore[no-any-return]
 
+    def is_weighted(self, run: Run, batch: Batch) -> bool:
+        """Whether steps on batches of this shape need to know the data's mean weight."""
+        return self.version > 2 and self._weigh.shapes(run, batch) is not None
+
+    def weight(self, run: Run, data: Batch) -> float:
+        """Σw over `data`, if it `is_weighted`."""
+        return float(self._weigh(run, data) or 0)
+
+    @cached_property
+    def _weigh(self) -> Jitted:
+        return Jitted(_total_weight, self.model, self.batch_size)
+
     @cached_property
     def _obstacle(self) -> Jitted:
         return Jitted(_obstacle, self.model)
+
+
+def validation_size(model: Model, run: Run, held: Batch, trained: int) -> int:
+    """How many examples like `held` surely fit in memory, given that `trained` do in training."""
+    if trained >= EVALUATED_TOGETHER:
+        return EVALUATED_TOGETHER
+    largest = thaw(
+        Jitted(_largest_array, model).shapes(run.params, specs(held, trained), run.mode())
+    )
+    return int(min(trained * max(ROOMY_BYTES // largest, 1), EVALUATED_TOGETHER))
 
 
 def step_mode(run: Run) -> Mode:
@@ -69,8 +103,12 @@ def step_mode(run: Run) -> Mode:
     return Mode(jax.random.fold_in(child_key(run.key, "step"), run.step), run.state, train=True)
 
 
-def update(plan: Plan, run: Run, batch: Batch) -> tuple[Run, Array, Tally]:
-    """θ ← θ + the optimiser's update for ∂J/∂θ. The loss and the tally are from before it."""
+def update(plan: Plan, run: Run, batch: Batch, mean_weight: Any = None) -> tuple[Run, Array, Tally]:
+    """θ ← θ + the optimiser's update for ∂J/∂θ. The loss and the tally are from before it.
+
+    Given the `mean_weight` of an example in all the data, the step divides its Σw·loss by what a
+    batch of this size weighs on average. By its own Σw, a small batch would cancel its weights.
+    """
     expected = jax.eval_shape(partial(optimizers.init_state, plan.optimizer), run.params)
     if problem := mismatch("opt_state", run.opt_state, expected):
         raise ValueError(
@@ -78,17 +116,32 @@ def update(plan: Plan, run: Run, batch: Batch) -> tuple[Run, Array, Tally]:
             "start one with descent.init(run.params, key, run.state)"
         )
     batch, mode = split_rows(batch), step_mode(run)
+    model, is_half = plan.model, plan.version > 2 and has_half(run.params)
+    widest = widened if is_half else lambda tree: tree
+
+    def counted(params: Params, outcome: Outcome, grads: Params) -> tuple[Array, Params]:
+        if mean_weight is None or outcome.weight is None:
+            return outcome.loss, widest(grads)
+        usual = count_rows(batch) * mean_weight
+        factor = jnp.where(usual > 0, outcome.weight / usual, 1).astype(outcome.loss.dtype)
+        return model.rescaled(factor, params, outcome.loss, widest(grads))  # type: ignore[no-any-return]
 
     def value_and_grad(params: Params) -> tuple[Array, Params]:
-        outcome, grads = plan.model.backpropagate(params, batch, mode)
-        return outcome.loss, grads
+        params = cast_like(params, run.params)
+        return counted(params, *model.backpropagate(params, batch, mode))
 
-    (loss, state, tally), grads = plan.model.backpropagate(run.params, batch, mode)
+    outcome, grads = model.backpropagate(run.params, batch, mode)
     if optimizers.wants_each_example(run.opt_state):
-        grads = _gradient_of_each_example(plan.model, run.params, batch, mode)
+        grads = _gradient_of_each_example(model, run.params, batch, mode, outcome.weight)
+    before, (value, grads) = (run.opt_state, run.params), counted(run.params, outcome, grads)
+    opt_state, params = widest(before)
     params, opt_state = optimizers.update(
-        plan.optimizer, run.opt_state, run.params, loss, grads, value_and_grad
+        plan.optimizer, opt_state, params, value, grads, value_and_grad
     )
+    if is_half:
+        key = jax.random.fold_in(child_key(run.key, "rounding"), run.step)
+        opt_state, params = rounded_like(key, (opt_state, params), before)
+    loss, state, tally, _ = outcome
     state = cast_like(state, run.state)
     if optimizers.skips_non_finite(run.opt_state):  # then the batch leaves no other mark either
         nothing = run.state, optax.tree.zeros_like(tally)
@@ -99,9 +152,9 @@ def update(plan: Plan, run: Run, batch: Batch) -> tuple[Run, Array, Tally]:
     return run, widen(loss), tally
 
 
-def take_step(plan: Plan, run: Run, batch: Batch) -> tuple[Run, Tally]:
+def take_step(plan: Plan, run: Run, batch: Batch, mean_weight: Any = None) -> tuple[Run, Tally]:
     """`update`, in the form that a scan takes."""
-    run, _, tally = update(plan, run, batch)
+    run, _, tally = update(plan, run, batch, mean_weight)
     return run, tally
 
 
@@ -116,6 +169,14 @@ def take_epoch(plan: Plan, run: Run, data: Batch) -> tuple[Run, Tally]:
     return replace(run, epoch=run.epoch + 1), tally
 
 
+def input_fault(plan: Plan, run: Run, data: Batch) -> Array:
+    """NaN if an input is not finite, which `Tanh` or a frozen layer would hide, and else 0."""
+    inputs = () if optimizers.skips_non_finite(run.opt_state) else plan.model.inputs("data", data)
+    floats = [widen(a) for a in jax.tree.leaves(inputs) if is_inexact(a)]
+    floats = [jnp.where(jnp.isnan(a), 0, a) if plan.model.allows_nan else a for a in floats]
+    return jnp.where(all_finite([a.sum() for a in floats]), 0, jnp.nan)
+
+
 def is_sound(run: Run, tally: Tally) -> Array:
     """Whether the steps that led to `run` and `tally` stayed finite."""
     return all_finite((tally.sums["loss"], run.params, run.state))
@@ -124,13 +185,16 @@ def is_sound(run: Run, tally: Tally) -> Array:
 def _take_steps(
     plan: Plan, run: Run, data: Batch, order: Array, size: int, last: int
 ) -> tuple[Run, Tally]:
+    total = _total_weight(plan.model, size, run, data) if plan.version > 2 else None
+    mean_weight = None if total is None else total / len(order)
+
     def rows(start: Array | int, length: int) -> Batch:
         chosen = slice_rows(order, start, length)
         return jax.tree.map(lambda a: a.at[chosen].get(mode="promise_in_bounds"), data)
 
     def plain(run: Run, first: int = 0) -> tuple[Run, Tally]:
         def step(run: Run, start: Array | int, length: int) -> tuple[Run, Tally]:
-            run, tally = take_step(plan, run, rows(first + start, length))
+            run, tally = take_step(plan, run, rows(first + start, length), mean_weight)
             return run, jax.tree.map(jnp.atleast_1d, tally)
 
         run, tallies = scan_batches(step, run, len(order) - first, size, last)
@@ -146,7 +210,8 @@ def _take_steps(
 
     def block(run: Run, start: Array) -> tuple[Run, Tally]:
         batches = jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), rows(start, length))
-        return blocks.take(partial(take_step, Plan(model, blocks.optimizer, None)), run, batches)  # type: ignore[no-any-return]
+        step = partial(take_step, Plan(model, blocks.optimizer, None), mean_weight=mean_weight)
+        return blocks.take(step, run, batches)  # type: ignore[no-any-return]
 
     def in_blocks(run: Run) -> tuple[Run, Tally]:
         run, tallies = lax.scan(block, run, jnp.arange(0, covered, length))
@@ -159,18 +224,45 @@ def _take_steps(
     return lax.platform_dependent(run, cpu=in_blocks, default=plain)  # type: ignore[no-any-return]
 
 
-def _gradient_of_each_example(model: Model, params: Params, batch: Batch, mode: Mode) -> Params:
+def _gradient_of_each_example(
+    model: Model, params: Params, batch: Batch, mode: Mode, total: Array | None
+) -> Params:
     """Stacked gradients, whose mean is the batch's."""
-    count, total = count_examples("batch", batch), model.weight(batch)
+    count = count_examples("batch", batch)
 
     def gradient(example: Batch, key: Array) -> Params:
         alone = jax.tree.map(lambda a: a[None], example)
-        _, grads = model.backpropagate(params, alone, replace(mode, key=key))
-        share = jnp.where(total > 0, count * model.weight(alone) / total, 1)
-        return cast_like(optax.tree.scale(share, grads), grads)
+        outcome, grads = model.backpropagate(params, alone, replace(mode, key=key))
+        if total is None or outcome.weight is None:
+            return grads
+        share = jnp.where(total > 0, count * outcome.weight / total, 1)
+        return model.rescaled(share, params, outcome.loss, grads)[1]
 
     assert mode.key is not None
     return jax.vmap(gradient)(batch, jax.random.split(mode.key, count))
+
+
+def _total_weight(model: Model, size: int | None, run: Run, data: Batch) -> Array | None:
+    """Σw over the batches of `data`. `jit` drops all of the model that this does not need."""
+
+    def weight(_: None, start: Array | int, length: int) -> tuple[None, Tree]:
+        found = model.weight(run.params, slice_rows(data, start, length), step_mode(run))
+        return None, None if found is None else found[None]
+
+    count = count_rows(data)
+    if model.by_hand or count <= (size or count):
+        return model.weight(run.params, data, step_mode(run))
+    weights = scan_batches(weight, None, count, size or count)[1]
+    return None if weights is None else weights.sum()
+
+
+def _largest_array(model: Model, params: Params, batch: Batch, mode: Mode) -> Tree:
+    """The bytes of the largest array that evaluation holds, apart from any like a parameter."""
+    jaxpr = jax.make_jaxpr(lambda *arguments: model.tally(*arguments))(params, batch, mode)
+    avals = [*jaxpr.in_avals, *(v.aval for e in equations(jaxpr) for v in e.outvars)]
+    weights = {tuple(sorted(np.shape(leaf))) for leaf in jax.tree.leaves(params)}
+    arrays = (a for a in avals if hasattr(a, "shape") and tuple(sorted(a.shape)) not in weights)
+    return freeze(max((a.size * a.dtype.itemsize for a in arrays), default=1))
 
 
 def _obstacle(model: Model, params: Params, batch: Batch, mode: Mode) -> Tree:

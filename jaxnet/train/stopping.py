@@ -58,11 +58,14 @@ class Watch:
             self.improves(value)
 
     def improves(self, value: float) -> bool:
-        """Note an epoch's value, and tell whether it is the best so far. NaN never is."""
+        """Note an epoch's value, and tell whether it is the best so far.
+
+        NaN never is, and the patience starts only once there is a best value to go back to.
+        """
         value = value if self.rule.mode == "min" else -value
         if better := bool(value < self._lowest - self.rule.min_delta):
             self._lowest = value
-        self._waited = 0 if better else self._waited + 1
+        self._waited = 0 if better or self._lowest == math.inf else self._waited + 1
         return better
 
     @property

@@ -16,13 +16,14 @@ from jaxnet.core.batches import count_rows
 from jaxnet.core.programs.jitted import Jitted
 from jaxnet.core.trees import Tree
 from jaxnet.objective import Batch
+from jaxnet.train.data.checks import require_finite_inputs
 from jaxnet.train.data.source import Source
 from jaxnet.train.devices.mesh import from_mesh, keep_whole, to_mesh, using
-from jaxnet.train.evaluate import BATCH_SIZE, Evaluation, tally_all
+from jaxnet.train.evaluate import Evaluation, tally_all
 from jaxnet.train.metrics import Tally
-from jaxnet.train.optimizers import skips_non_finite
-from jaxnet.train.run import History, Progress, Run
-from jaxnet.train.steps import Plan, is_sound, take_epoch, take_step
+from jaxnet.train.optimizers import require_patient_plateau, skips_non_finite
+from jaxnet.train.run import History, Progress, Run, in_arrays
+from jaxnet.train.steps import Plan, input_fault, is_sound, take_epoch, take_step
 from jaxnet.train.stopping import EarlyStopping, Watch
 
 STRETCH_SECONDS = 0.25
@@ -31,7 +32,7 @@ STRETCH_SECONDS = 0.25
 STRETCH_EPOCHS = 1024
 """The most epochs in one stretch."""
 
-Columns = dict[str, np.ndarray]
+Rows = dict[str, np.ndarray]
 
 
 class Trainer:
@@ -54,7 +55,13 @@ class Trainer:
     ) -> None:
         self._plan, self._data, self._mesh = plan, data, mesh
         self._resident = to_mesh(data.arrays, mesh) if data.fits else None
-        self._validation = validation and Evaluation(plan.model, validation, BATCH_SIZE, mesh)
+        if data.fits and not skips_non_finite(begun.run.opt_state):
+            with using(mesh):
+                inputs = plan.model.inputs(data.name, self._resident)
+                require_finite_inputs(data.name, inputs, plan.model.allows_nan)
+        self._validation = validation and Evaluation(
+            plan.model, validation, plan.validation_size, mesh
+        )
         if self._validation:
             self._validation.settle()
         self._take_stretch = Jitted(take_stretch, plan)
@@ -63,7 +70,7 @@ class Trainer:
             (begun.run, begun.best) if mesh is None else to_mesh((begun.run, begun.best), mesh)
         )
         # One assignment replaces all three, so that a Ctrl-C cannot come between them.
-        self._now: tuple[Run, Run | None, list[Columns]] = run, best, [begun.history.columns]
+        self._now: tuple[Run, Run | None, list[Rows]] = run, best, [begun.history.columns]
         self._watch = stop and Watch(stop, begun.history.columns.get(stop.monitor, ()))
         self.finished, self.stretch, self.diverged = len(begun.history.loss), 1, False
 
@@ -80,6 +87,7 @@ class Trainer:
     def advance(self, epochs: int) -> None:
         """Train for one stretch of `epochs` epochs, or until it diverges."""
         began, (before, best, log) = time.perf_counter(), self._now
+        before = in_arrays(before)  # `on_epoch` may have set a rate by hand
         run, rows = (
             self._in_one_call(before, epochs) if self._data.fits else self._in_pieces(before)
         )
@@ -104,6 +112,7 @@ class Trainer:
     def progress(self) -> Progress:
         """The run after the last finished epoch, and the history up to there."""
         run, best, log = self._now
+        run = in_arrays(run)
         columns = {name: np.concatenate([rows.get(name, ()) for rows in log]) for name in log[-1]}
         self._now = run, best, [columns]
         run, best = (run, best) if self._mesh is None else from_mesh((run, best))
@@ -114,7 +123,7 @@ class Trainer:
         """The validation data, if it is evaluated inside the compiled loop."""
         return self._validation.resident if self._validation and self._data.fits else None
 
-    def _in_one_call(self, before: Run, epochs: int) -> tuple[Run, Columns]:
+    def _in_one_call(self, before: Run, epochs: int) -> tuple[Run, Rows]:
         with using(self._mesh):
             run, *results = self._take_stretch(before, self._resident, self._held, epochs)
         (training, *validation), count = jax.tree.map(np.asarray, results)
@@ -125,7 +134,7 @@ class Trainer:
             rows |= _as_validation(_columns(tallies, count))
         return run, rows
 
-    def _in_pieces(self, before: Run) -> tuple[Run, Columns]:
+    def _in_pieces(self, before: Run) -> tuple[Run, Rows]:
         """One epoch. The device works on a piece while the host reads the next."""
         run = before
         total: Tally | None = None
@@ -144,7 +153,7 @@ class Trainer:
         for piece in self._data.pieces(self._plan, run):
             batches = to_mesh(piece.padded(), self._mesh, split=1)
             with using(self._mesh):
-                run, *results = self._take_piece(run, batches, piece.steps)
+                run, *results = self._take_piece(run, batches, piece.steps, piece.mean_weight)
             pending.append((*results, piece.steps))
             if not settled(left=1):
                 return before, {"loss": np.zeros(0)}
@@ -153,6 +162,9 @@ class Trainer:
         assert total is not None
         if not total.weight and not skips_non_finite(run.opt_state):
             raise ValueError(f"{self._data.name}: the weights are all 0, expected some above 0")
+        if self._data.arrays is None and not self.finished:  # only now are a stream's steps known
+            steps = int(run.step) - int(before.step) - 1  # the last may be a remainder
+            require_patient_plateau(self._plan.optimizer, run.opt_state, run.params, steps)
         with using(self._mesh):
             run = replace(run, epoch=run.epoch + 1)
         return run, {name: np.array([mean]) for name, mean in total.means().items()}
@@ -173,7 +185,9 @@ def take_stretch(
             return run, [tally]
         return run, [
             tally,
-            tally_all(plan.model, BATCH_SIZE, _evaluated(plan, run), validation, run.mode()),
+            tally_all(
+                plan.model, plan.validation_size, _evaluated(plan, run), validation, run.mode()
+            ),
         ]
 
     def body(carry: Any) -> Any:
@@ -187,12 +201,17 @@ def take_stretch(
     return keep_whole((run, log, finished))  # type: ignore[no-any-return]
 
 
-def take_piece(plan: Plan, run: Run, batches: Batch, steps: Array) -> tuple[Run, Tally, Array]:
+def take_piece(
+    plan: Plan, run: Run, batches: Batch, steps: Array, mean_weight: Array | None
+) -> tuple[Run, Tally, Array]:
     """A step on each of the first `steps` batches: the run, their tallies, and if all is finite."""
 
     @jax.jit
     def step(run: Run, index: Array) -> tuple[Run, Tally]:
-        return take_step(plan, run, jax.tree.map(lambda a: a[index], batches))
+        batch = jax.tree.map(lambda a: a[index], batches)
+        run, tally = take_step(plan, run, batch, mean_weight)
+        loss = tally.sums["loss"] + input_fault(plan, run, batch)
+        return run, tally._replace(sums=tally.sums | {"loss": loss})
 
     def body(index: Array, carry: Any) -> Any:
         run, tally = step(carry[0], index)
@@ -211,11 +230,11 @@ def _written(log: Tree, row: Array, values: Tree) -> Tree:
     return jax.tree.map(lambda column, value: column.at[row].set(value), log, values)
 
 
-def _columns(tallies: Tally, count: int) -> Columns:
+def _columns(tallies: Tally, count: int) -> Rows:
     return jax.tree.map(lambda a: a[:count].astype(float), tallies).means()  # type: ignore[no-any-return]
 
 
-def _as_validation(columns: Columns) -> Columns:
+def _as_validation(columns: Rows) -> Rows:
     return {f"validation_{name}": column for name, column in columns.items()}
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jaxnet as jn
-from jaxnet.fast import attention, head, twins
+from jaxnet.fast import attention, head, recurrent, twins
+from jaxnet.layers.attention import Attend
 from jaxnet.layers.recurrent import LstmCell
 from tests.layers.helpers import random_params, training
 
@@ -126,3 +127,18 @@ def test_the_square_is_never_whole(layers, vocabulary, length):
     compiled = jax.jit(jn.Objective(net, LOSS).grad).lower(params, (tokens, tokens)).compile()
     whole = 4 * length * max(length, vocabulary)
     assert compiled.memory_analysis().temp_size_in_bytes < whole / 2
+
+
+def test_attention_by_blocks_shares_out_large_scores_that_tie():
+    """With equal keys, each place gets the mean of the values, so dv is the mean of dy."""
+    length = attention.BLOCK + 3
+    v, dy = RNG.normal(size=(2, 1, length, 1)).astype(np.float32)
+    x = np.concatenate([np.full((1, length, 2), 1e4, np.float32), v], -1)
+    twin = attention.BlockedAttend(Attend(1, 1, False, 0))
+    dx = jax.jit(lambda x: twin.backward({}, twin.forward({}, x, jn.Mode())[1], dy)[1])(x)
+    assert dx[0, :, 2] == pytest.approx(np.full(length, dy.mean()), rel=1e-4)
+
+
+def test_a_gate_of_the_hoisted_lstm_that_is_nearly_shut_keeps_its_digits():
+    gates = recurrent._activated(np.float32([[-20, -20, -20, -20]]))
+    assert gates[0] == pytest.approx([np.exp(-20), np.exp(-20), -1, np.exp(-20)], rel=1e-5, abs=0)

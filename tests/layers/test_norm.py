@@ -85,3 +85,17 @@ def test_training_can_tell_that_a_single_value_teaches_nothing(shape, learns):
     params = net.init(jax.random.key(0), x)
     obstacle = learning_obstacle(net, params, x, jn.Mode(state=net.init_state(params), train=True))
     assert obstacle is None if learns else "residual_0/batch_norm_0 (BatchNorm)" in obstacle
+
+
+@pytest.mark.parametrize("lengths", [(4, 2, 0), (1, 0, 0)])
+def test_batch_norm_leaves_padding_out(lengths, x64):
+    x, mask = np.random.default_rng(0).normal(3, 2, (3, 5, 2)), np.arange(5) < np.c_[list(lengths)]
+    layer, real = jn.BatchNorm(), x[mask]
+    params = layer.init(jax.random.key(0), x)
+    mode = jn.Mode(state=layer.init_state(params), train=True, mask=mask)
+    y, saved = layer.forward(params, x, mode)
+    assert np.asarray(y)[mask] == pytest.approx((real - real.mean(0)) / np.sqrt(real.var(0) + 1e-5))
+    state = layer.next_state(mode.state, saved)
+    expected = (real.mean(0), real.var(0, ddof=1)) if len(real) > 1 else ([0, 0], [1, 1])
+    assert np.array([state["mean"], state["var"]]) == pytest.approx(np.array(expected))
+    assert jn.check_layer(layer, params, x, mode=mode)

@@ -253,13 +253,14 @@ def as_pandas(array):
 )
 def test_data_as_people_hold_it_gives_the_result_of_arrays(convert):
     def results(x, y):
-        return (
+        found = (
             train((x, y), validation=[x, y]),
             train(lambda epoch: [(x, y)]),
             LINE_DESCENT.step(line_run(), (x, y)),
             jn.evaluate(LINE, LINE_PARAMS, (x, y)),
             jn.predict(LINE.net, LINE_PARAMS, x),
         )
+        return jax.tree.leaves(found)  # a run also has the names of a frame's columns
 
     assert_identical(results(convert(X), convert(Y[:, 0])), results(X, Y[:, 0]))
 
@@ -269,8 +270,6 @@ def test_text_and_gaps_in_a_frame_are_refused_by_name():
     for column in ("1.5", frame["smoker"].astype("boolean").shift(1), np.datetime64("2020-01-01")):
         with pytest.raises((TypeError, ValueError), match=r"column 'town' of data\[0\] holds"):
             train((frame.assign(town=column), Y))
-    with pytest.raises(ValueError, match="expected data's order"):
-        train((frame, Y), validation=(frame[["smoker", "age"]], Y))
     with pytest.raises(TypeError, match=r"column 'kind' of data\[1\] holds 'cat'"):
         train((X, frame.assign(kind="cat")["kind"]))
 

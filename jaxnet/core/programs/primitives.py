@@ -33,6 +33,9 @@ class Trait(Flag):
     MAKES_REF = auto()
     FREEZES_REF = auto()
     MOVES = auto()  # it leaves the values as they are
+    REARRANGES = auto()  # it gives the same values in another shape or dtype
+    SUMS = auto()  # it adds, subtracts or picks among its operands' entries
+    SCALES = auto()  # it is linear in one operand while the others are fixed
     COMMUTES = auto()
     COMPARES = auto()
     ROUNDS = auto()  # to whole numbers
@@ -61,6 +64,10 @@ _TABLE: list[tuple[Trait, list[Any]]] = [
     (Trait.MAKES_REF, ["new_ref"]),
     (Trait.FREEZES_REF, ["freeze"]),
     (Trait.MOVES, [p.copy_p, p.device_put_p, p.name_p, p.sharding_constraint_p, "reshard"]),
+    (Trait.REARRANGES, [p.reshape_p, p.squeeze_p, p.broadcast_in_dim_p, p.transpose_p, p.slice_p]),
+    (Trait.REARRANGES, [p.convert_element_type_p, p.stop_gradient_p]),
+    (Trait.SUMS, [p.add_p, p.sub_p, p.neg_p, p.reduce_sum_p, p.select_n_p]),
+    (Trait.SCALES, [p.mul_p, p.div_p, p.dot_general_p]),
     (Trait.COMMUTES, [p.add_p, p.mul_p, p.and_p, p.or_p]),
     (Trait.COMMUTES | Trait.COMPARES, [p.eq_p, p.ne_p]),
     (Trait.COMPARES, [p.lt_p, p.le_p, p.gt_p, p.ge_p, p.max_p, p.min_p, p.clamp_p]),

@@ -107,9 +107,24 @@ else:
     def locked(folder: Path) -> Iterator[None]:
         """Hold `folder`, or raise `BlockingIOError`. The lock dies with its process."""
         with _opened(folder) as descriptor:
-            with _where_supported():
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield
+            _locks.add(descriptor)
+            try:
+                with _where_supported():
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                yield
+            finally:
+                _locks.discard(descriptor)
+                with _where_supported():
+                    fcntl.flock(descriptor, fcntl.LOCK_UN)  # whoever may yet share it
+
+    def _let_go_in_child() -> None:
+        """A forked worker shares its parent's locks, and may outlive a parent that is killed."""
+        while _locks:
+            with _opened(Path(os.devnull)) as nothing:
+                os.dup2(nothing, _locks.pop(), inheritable=False)
+
+    _locks: set[int] = set()
+    os.register_at_fork(after_in_child=_let_go_in_child)
 
     @contextmanager
     def _opened(folder: Path) -> Iterator[int]:

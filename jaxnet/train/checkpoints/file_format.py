@@ -18,8 +18,8 @@ from jaxnet.core.validate import printable
 from jaxnet.train.data.mapped import windows
 from jaxnet.train.errors import CheckpointError
 
-VERSIONS = (1, 2)
-"""They differ only in the notes that `fit` adds, so a file without notes is written as 1."""
+VERSIONS = (1, 2, 3)
+"""They differ only in their notes, so a file without notes is written as 1."""
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),

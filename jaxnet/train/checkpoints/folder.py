@@ -22,9 +22,9 @@ from jaxnet.train.checkpoints.file_format import (
     encode,
     require_storable,
 )
-from jaxnet.train.checkpoints.identity import Identity, as_text
+from jaxnet.train.checkpoints.identity import Identity
 from jaxnet.train.checkpoints.replay import changed_epoch, trains_the_same
-from jaxnet.train.checkpoints.storage import NOTES, flatten, unflatten
+from jaxnet.train.checkpoints.storage import NOTES, as_text, columns_note, flatten, unflatten
 from jaxnet.train.data.stream import Stream
 from jaxnet.train.devices.processes import Processes
 from jaxnet.train.errors import CheckpointError, SaveError
@@ -44,6 +44,8 @@ BYTES_PER_SECOND = 2e8
 
 REQUIRED = {"loss", "start", "start_floats", "data", "validation", "batch_size", "l2"}
 """The notes that `fit` has written in every version."""
+
+SEED_BY_EPOCH = "A stream must give the same ones for the same epoch: seed its shuffle by the epoch"
 
 ADVICE = (
     "Use another folder, or delete this one to start afresh. To go on from the saved run "
@@ -66,6 +68,7 @@ class Checkpoint:
         self._identity, self._streams = identity, streams
         self._path, self._saved_epochs = folder / FILE.format(int(start.epoch)), 0
         require_storable(contents := flatten(start))
+        self._began: list[int] | None = None  # an earlier version, and the epochs that it trained
         self._wait(sum(a.nbytes for a in contents.arrays.values()) / BYTES_PER_SECOND)
         for stream in streams:
             stream.digests = {}
@@ -79,11 +82,9 @@ class Checkpoint:
         needed to recognise it.
         """
         content = self._processes.by_leader(lambda: self._open(stack))
-        saved = (
-            None
-            if content is None
-            else self._recognised(decode(content, self._path), epochs, train)
-        )
+        if content is None:
+            self._require_repeatable_streams()
+        saved = self._recognised(decode(content, self._path), epochs, train) if content else None
         self._processes.by_leader(lambda: remove_drafts(self._folder, FILE.format("*")))
         self._saved_epochs = len(saved.history.loss) if saved else 0
         return saved
@@ -123,6 +124,7 @@ class Checkpoint:
             notes["validation_loss"] = history.validation_loss
         notes["metrics"] = np.array(list(history.metrics.values())).reshape(-1, len(history.loss))
         notes["metric_columns"] = as_text(list(history.metrics))
+        notes["began"] = as_text(self._began)
         notes["by_shape"] = as_text(self._identity.by_shape(self._streams))
         for stream in self._streams:
             read = [(stream.digests or {})[epoch] for epoch in self._epochs(history)]
@@ -130,7 +132,9 @@ class Checkpoint:
                 -1, 32
             )
         return Contents(
-            result.arrays | {NOTES + name: array for name, array in notes.items()},
+            result.arrays
+            | columns_note(progress.result)
+            | {NOTES + name: array for name, array in notes.items()},
             result.keys | {NOTES + name: generator for name, generator in latest.keys.items()},
             VERSIONS[-1],
         )
@@ -157,8 +161,7 @@ class Checkpoint:
             digests = dict(zip(self._epochs(saved.history), rows, strict=True))
             if (epoch := changed_epoch(stream, digests, self._processes)) is not None:
                 raise self._other_run(
-                    f"in which {stream.name}({epoch}) gave other batches. To be resumed, a stream "
-                    "must give the same ones for the same epoch, so seed its shuffle by the epoch"
+                    f"in which {stream.name}({epoch}) gave other batches. {SEED_BY_EPOCH}"
                 )
             stream.digests = digests
         then = json.loads(notes["by_shape"].tobytes()) if "by_shape" in notes else {}
@@ -168,8 +171,12 @@ class Checkpoint:
             raise self._other_run(f"with another computation on batches of {reshaped[0]}")
         identity.keep(then if identity.is_comparable(notes) else {})
         in_doubt = program or reshaped or not identity.complete
+        self._began = json.loads(notes["began"].tobytes()) if "began" in notes else None
+        if contents.version < VERSIONS[-1]:
+            self._began = self._began or [contents.version, len(saved.history.loss)]
+        version, held = self._began or (contents.version, len(saved.history.loss))
         if in_doubt and not trains_the_same(
-            partial(train, contents.version), self._start, saved, self._processes
+            partial(train, version), self._start, saved, held, self._processes
         ):
             raise self._other_run(
                 "with another network, loss, optimiser or schedule: trained again, its first "
@@ -208,13 +215,31 @@ class Checkpoint:
         self._require_sequel()
         return None
 
+    def _require_repeatable_streams(self) -> None:
+        epoch = int(self._start.epoch)
+        for stream in self._streams:
+            if not self._processes.least(stream.repeats(epoch)):
+                raise CheckpointError(
+                    f"{stream.name}({epoch}) gives other batches each time, so a checkpoint could "
+                    f"never be resumed. {SEED_BY_EPOCH}, as in lambda epoch: DataLoader(…, "
+                    "generator=torch.Generator().manual_seed(epoch))"
+                )
+
     def _require_sequel(self) -> None:
-        """A new call may join a folder only by starting where an earlier call ended."""
+        """A new call may join a folder only by starting where an earlier call ended.
+
+        It may bring another optimiser, or one whose rate was set by hand.
+        """
+
+        def position(arrays: dict[str, np.ndarray]) -> bytes:
+            return digest(
+                {n: a for n, a in arrays.items() if not n.startswith((NOTES, "opt_state/"))}
+            )
+
         paths = sorted(self._folder.glob(FILE.format("*")), key=lambda p: -p.stat().st_mtime)
-        start = digest(flatten(self._start).arrays)
+        start = position(flatten(self._start).arrays)
         for path in paths:
-            arrays = decode(path.read_bytes(), path).arrays
-            if digest({n: a for n, a in arrays.items() if not n.startswith(NOTES)}) == start:
+            if position(decode(path.read_bytes(), path).arrays) == start:
                 return
         if paths:
             raise CheckpointError(

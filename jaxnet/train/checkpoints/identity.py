@@ -19,11 +19,11 @@ from jaxnet.core.programs.jitted import specs
 from jaxnet.core.sharding import with_automatic_axes
 from jaxnet.core.trees import Tree, float_info, is_inexact, refill
 from jaxnet.objective import Batch
-from jaxnet.train.checkpoints.storage import tree_digest
+from jaxnet.train.checkpoints.storage import as_text, tree_digest
 from jaxnet.train.data.source import Source
 from jaxnet.train.data.stream import Stream
 from jaxnet.train.devices.mesh import on_host
-from jaxnet.train.evaluate import BATCH_SIZE, tally_all
+from jaxnet.train.evaluate import tally_all
 from jaxnet.train.run import Run
 from jaxnet.train.steps import Plan, step_mode, update
 from jaxnet.train.stopping import EarlyStopping
@@ -160,7 +160,7 @@ def _results(plan: Plan, run: Run, batches: list[Batch], validation: Batch) -> d
     gradients = [bare.backpropagate(run.params, batch, step_mode(run)) for batch in batches]
     steps = [update(plan, run, batch) for batch in batches]
     held = validation is not None and tally_all(
-        plan.model, BATCH_SIZE, run.eval_params, validation, run.mode()
+        plan.model, plan.validation_size, run.eval_params, validation, run.mode()
     )
     return {
         "objective": [(outcome.loss, outcome.state, grads) for outcome, grads in gradients],
@@ -180,11 +180,6 @@ def _source_digest() -> str:
     """jaxnet is installed from its repository, so its code can change while its number does not."""
     files = sorted(Path(__file__).parents[2].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
-
-
-def as_text(value: Any) -> np.ndarray:
-    """`value` as a note: the bytes of its JSON."""
-    return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 
 def _random_sums(leaf: Any) -> np.ndarray:

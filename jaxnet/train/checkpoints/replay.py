@@ -38,11 +38,10 @@ REREADING_SECONDS = 10.0
 
 
 def trains_the_same(
-    train: Callable[[Run], Trainer], start: Run, saved: Progress, processes: Processes
+    train: Callable[[Run], Trainer], start: Run, saved: Progress, held: int, processes: Processes
 ) -> bool:
-    """Whether `train(start)` comes to the saved losses, as nearly as rounding allows."""
-    held = len(saved.history.loss)
-    fewest = FEWEST_STEPS * held / max(1, int(saved.run.step) - int(start.step))
+    """Whether `train(start)` comes to the first `held` saved losses, apart from rounding."""
+    fewest = FEWEST_STEPS * len(saved.history.loss) / max(1, int(saved.run.step) - int(start.step))
 
     def trained(run: Run, most: int, seconds: float) -> Progress:
         trainer = train(run)
@@ -68,7 +67,7 @@ def trains_the_same(
         ways = [
             (on_host(a).astype(complex) - on_host(b).astype(complex)).ravel()
             for a, b in pairs
-            if epochs == held
+            if epochs == len(saved.history.loss)
         ]
         return np.concatenate([*ways, [0]])
 

@@ -1,5 +1,8 @@
 """Pytrees to and from files."""
 
+import json
+from collections.abc import Callable
+from dataclasses import replace
 from os import PathLike
 from typing import Any, TypeVar
 
@@ -8,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxnet.core.trees import Tree, is_array, refill
+from jaxnet.core.trees import Tree, find, is_array, refill
 from jaxnet.core.validate import printable
 from jaxnet.train.checkpoints.disk import local_path, write_atomically
-from jaxnet.train.checkpoints.file_format import Contents, decode, digest, encode
+from jaxnet.train.checkpoints.file_format import VERSIONS, Contents, decode, digest, encode
 from jaxnet.train.devices.mesh import is_key, on_host
 from jaxnet.train.errors import CheckpointError
+from jaxnet.train.optimizers import evaluation_params, states_by_name
+from jaxnet.train.run import Run, in_arrays
 
 T = TypeVar("T")
 
@@ -26,7 +31,11 @@ def save(path: str | PathLike[str], tree: Tree) -> None:
 
     A crash or a full disk leaves whatever was at `path` whole.
     """
-    write_atomically(local_path("path", path), encode(flatten(tree)))
+    tree = _map_runs(lambda run: replace(run, opt_state=in_arrays(run.opt_state)), tree)
+    contents, notes = flatten(tree), columns_note(tree)
+    version = VERSIONS[-1] if notes else contents.version
+    contents = Contents(contents.arrays | notes, contents.keys, version)
+    write_atomically(local_path("path", path), encode(contents))
 
 
 def load(path: str | PathLike[str], like: T) -> T:
@@ -35,7 +44,7 @@ def load(path: str | PathLike[str], like: T) -> T:
     Args:
         path: The file.
         like: A tree with the same structure, shapes and dtypes, of arrays or from
-            `jax.eval_shape`. Given parameters and a saved `Run`, the run's parameters are loaded.
+            `jax.eval_shape`. Given parameters and a saved `Run`, it loads `run.eval_params`.
 
     Raises:
         CheckpointError: The file is damaged, foreign or too new, or differs from `like`.
@@ -46,7 +55,19 @@ def load(path: str | PathLike[str], like: T) -> T:
         raise IsADirectoryError(
             f"{path} is a folder, expected a file; it holds {printable(inside)}"
         )
-    return unflatten(decode(file.read_bytes(), path), like, path)
+    contents = decode(file.read_bytes(), path)
+    return _with_columns(unflatten(contents, like, path), contents)  # type: ignore[no-any-return]
+
+
+def columns_note(tree: Tree) -> dict[str, np.ndarray]:
+    """The columns of each run in `tree`, if any has some."""
+    columns = [run.columns for run in find(tree, Run)]
+    return {f"{NOTES}columns": as_text(columns)} if any(columns) else {}
+
+
+def as_text(value: Any) -> np.ndarray:
+    """`value` as a note: the bytes of its JSON."""
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 
 def flatten(tree: Tree) -> Contents:
@@ -69,6 +90,7 @@ def unflatten(contents: Contents, like: T, source: object) -> T:
     held = {name for name in contents.arrays if not name.startswith(NOTES)}
     inside = {f"params/{name}": leaf for name, leaf in wanted.items()}
     if inside.keys() & held and not wanted.keys() & held:
+        contents = replace(contents, arrays=contents.arrays | _eval_params(contents.arrays))
         wanted, held = inside, {name for name in held if name.startswith("params/")}
     if missing := [name for name in wanted if name not in held]:
         raise CheckpointError(f"{source} lacks {_some(missing)}; it holds {_some(sorted(held))}")
@@ -84,6 +106,31 @@ def unflatten(contents: Contents, like: T, source: object) -> T:
 def tree_digest(tree: Tree) -> np.ndarray:
     """The digest of the arrays as JAX sees them, so NumPy's float64 may equal JAX's float32."""
     return np.frombuffer(digest(flatten(tree).arrays, jax.dtypes.canonicalize_dtype), np.uint8)
+
+
+def _with_columns(tree: Tree, contents: Contents) -> Tree:
+    note = contents.arrays.get(f"{NOTES}columns")
+    saved = iter([] if note is None else json.loads(note.tobytes()))
+
+    def named(node: Run) -> Run:
+        return replace(node, columns=tuple((at, tuple(names)) for at, names in next(saved, ())))
+
+    return _map_runs(named, tree)
+
+
+def _map_runs(f: Callable[[Run], Run], tree: Tree) -> Tree:
+    def is_run(node: Any) -> bool:
+        return isinstance(node, Run)
+
+    return jax.tree.map(lambda node: f(node) if is_run(node) else node, tree, is_leaf=is_run)
+
+
+def _eval_params(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A stored run's `eval_params`, under the names of its parameters."""
+    params = {n.removeprefix("params/"): a for n, a in arrays.items() if n.startswith("params/")}
+    state = {n: a for n, a in arrays.items() if n.startswith("opt_state/")}
+    found = evaluation_params(states_by_name(state, params), params)
+    return {f"params/{name}": np.asarray(array) for name, array in found.items()}
 
 
 def _named(tree: Tree) -> dict[str, Any]:
@@ -105,6 +152,8 @@ def _restore(array: np.ndarray, generator: str | None, like: Any, where: str) ->
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"{where} is no key that this JAX knows: {error}") from None
     expected = like if hasattr(like, "dtype") else np.asarray(like)
+    if isinstance(like, float) and array.dtype.kind == "f":
+        expected = expected.astype(array.dtype)  # a Python float has no width of its own
     if value.shape != expected.shape:
         raise CheckpointError(f"{where} has shape {value.shape}, expected {expected.shape}")
     if value.dtype.name != expected.dtype.name:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnet.core.batches import count_rows
 from jaxnet.core.layer import Mode, Params
 from jaxnet.core.programs.jitted import Jitted, specs
 from jaxnet.core.trees import Tree, all_finite, is_inexact, is_traced, widen
@@ -24,8 +25,7 @@ EXPLAINED_TOGETHER = 256
 class DataCheck:
     """Refuses data of a form that a model cannot take, and targets that its loss cannot.
 
-    The inputs are not searched for NaN here, which would cost a pass over them on every call. In
-    training, one shows in the loss or the gradient.
+    The inputs are not searched for NaN here. Compiled code screens each batch as it uses it.
     """
 
     def __init__(self, model: Model) -> None:
@@ -41,13 +41,23 @@ class DataCheck:
         form = _form((params, data, like))
         before, y = self._latest.get(mode.train, (None, None))
         if form != before:
-            y = specs(self._output.shapes(params, data if like is None else like, mode), count)
+            batch = data if like is None else like
+            mode = mode.for_rows(slice(count_rows(batch)))
+            y = specs(self._output.shapes(params, batch, mode), count)
             self._latest[mode.train] = form, y
         if y is not None and not is_traced(data[1:]):
             try:
                 self.model.check_targets(y, (None, *gathered(data[1:])), like is None)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
+
+
+def require_mask_for(mode: Mode, count: int) -> None:
+    """Refuse a mask that is not for `count` examples, since a slice of it would be clamped."""
+    if mode.mask is not None and np.shape(mode.mask)[:1] != (count,):
+        raise ValueError(
+            f"mode.mask has shape {np.shape(mode.mask)}, expected one row for each of {count}"
+        )
 
 
 def screen(tree: Tree) -> jax.Array:
@@ -87,10 +97,11 @@ def explain_non_finite(name: str, model: Model, params: Params, data: Batch, mod
         return
     tally = Jitted(_tally, model)
     for first in range(0, count_examples(name, data), EXPLAINED_TOGETHER):
-        some = jax.tree.map(operator.itemgetter(slice(first, first + EXPLAINED_TOGETHER)), data)
-        if not all_finite(tally(params, some, mode).sums["loss"]):
-            if model.weight(some):
-                model.tally(params, some, mode)  # outside `jit`, a layer or a loss can raise
+        rows = slice(first, first + EXPLAINED_TOGETHER)
+        some, own = jax.tree.map(operator.itemgetter(rows), data), mode.for_rows(rows)
+        if not all_finite(tally(params, some, own).sums["loss"]):
+            if not model.is_weightless(some):
+                model.tally(params, some, own)  # outside `jit`, a layer or a loss can raise
             return
 
 

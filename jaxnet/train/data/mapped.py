@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -51,8 +52,31 @@ def windows(array: np.ndarray) -> Iterator[np.ndarray]:
     array = np.atleast_1d(array)
     reach = _rows_in_window(array)
     for first in range(0, len(array), reach):
-        yield (window := array[first : first + reach])
+        yield readable(window := array[first : first + reach])
         release(window)
+
+
+def readable(view: Any) -> Any:
+    """Some rows of an array, as they are or, if they lie all over a file, as a copy in memory."""
+    if not _lies_by_columns(view):
+        return view
+    rows = np.empty_like(view, subok=False)
+    _copy(view, rows)
+    return np.ascontiguousarray(rows)
+
+
+def by_rows(array: Any) -> Any:
+    """`array` or, if its file holds it column by column, a temporary file that holds it by rows.
+
+    Each piece of shuffled rows would otherwise take a pass over the whole file.
+    """
+    if not _lies_by_columns(array):
+        return array
+    with tempfile.TemporaryFile(prefix="jaxnet-rows-") as file:  # it lives as long as its mapping
+        for window in windows(array):
+            file.write(window.reshape(-1).view(np.uint8).data)
+        file.flush()
+        return np.memmap(file, array.dtype, "r", shape=array.shape)
 
 
 def release(view: Any) -> None:
@@ -110,6 +134,28 @@ def _sweep_rows(array: Any, rows: np.ndarray, out: np.ndarray) -> None:
         out[places[begin:end]] = values[rows[begin:end]]
         release(array[rows[begin] : rows[end - 1] + 1])
         begin = end
+
+
+def _lies_by_columns(array: Any) -> bool:
+    """Whether a file holds it as it does an array in Fortran order, or a transpose."""
+    if not (is_mapped(array) and array.size):
+        return False
+    return any(
+        n > 1 and abs(step) > abs(array.strides[0])
+        for n, step in zip(array.shape, array.strides, strict=True)
+    )
+
+
+def _copy(view: np.ndarray, out: np.ndarray) -> None:
+    """`out[...] = view`, touching no more than a window of the file at a time."""
+    spans = [abs(step) * (n - 1) for n, step in zip(view.shape, view.strides, strict=True)]
+    if sum(spans) <= WINDOW_BYTES:
+        out[...] = view
+        release(view)
+        return
+    halves = (np.array_split(a, 2, int(np.argmax(spans))) for a in (view, out))
+    for part, place in zip(*halves, strict=True):
+        _copy(part, place)
 
 
 def _rows_in_window(array: np.ndarray) -> int:

@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxnet.core.arrays import as_batch
 from jaxnet.core.batches import count_rows
+from jaxnet.core.columns import Columns, columns_of, require_columns
 from jaxnet.core.layer import Mode, Params
 from jaxnet.core.programs.jitted import specs
 from jaxnet.objective import Batch
 from jaxnet.train.data.arrays import Arrays
-from jaxnet.train.data.checks import DataCheck
+from jaxnet.train.data.checks import DataCheck, require_mask_for
 from jaxnet.train.data.source import Source
 from jaxnet.train.data.stream import Stream
 from jaxnet.train.devices.processes import Processes
@@ -23,9 +23,19 @@ CHECKED_TOGETHER = 256
 
 
 def open_data(
-    name: str, data: Any, model: Model, params: Params, mode: Mode, epoch: int, processes: Processes
+    name: str,
+    data: Any,
+    model: Model,
+    params: Params,
+    mode: Mode,
+    columns: Columns,
+    epoch: int,
+    processes: Processes,
 ) -> Source:
-    """`data` as a source. A stream's first batch is read from `epoch`."""
+    """`data` as a source. A stream's first batch is read from `epoch`.
+
+    Its frames must have the `columns`, if there are any.
+    """
     refuses = DataCheck(model)
 
     def check(name: str, data: Batch, like: Batch = None) -> None:
@@ -33,19 +43,21 @@ def open_data(
 
     require_rereadable(name, data)
     if callable(data):
-        return Stream(name, data, epoch, check, processes)
+        return Stream(name, data, epoch, check, columns, processes)
+    require_columns(name, found := columns_of(data), columns)
     data = as_batch(name, data)
     model.inputs(name, data)
-    source = Arrays(name, data)
+    source = Arrays(name, data, columns or found)
+    require_mask_for(mode, source.count)
     if source.fits:
         check(name, data)
         return source
-    first, weight = 0, 0.0
+    first, is_weightless = 0, True
     for part, size in source.parts(min(CHECKED_TOGETHER, source.count), epoch):
         check(f"from row {first} on, {name}" if first else name, part, specs(part, size))
         first += count_rows(part)
-        weight = weight or float(np.asarray(model.weight(part)))
-    if not weight:
+        is_weightless &= model.is_weightless(part)
+    if is_weightless:
         raise ValueError(f"{name}: the weights are all 0, expected some above 0")
     return source
 
@@ -61,17 +73,6 @@ def require_rereadable(name: str, data: Any) -> None:
         raise TypeError(
             f"{name} is a {type(data).__name__}, expected arrays or a function batches(epoch) that "
             "gives each epoch's batches anew, since a generator would run dry after one. Pass the "
-            "generator's function without calling it, or lambda epoch: loader."
+            "generator's function without calling it, or lambda epoch: loader. For a checkpoint, "
+            "seed the loader's shuffle by the epoch."
         )
-
-
-def require_same_columns(data: Any, validation: Any) -> None:
-    """Refuse frames with the same columns in another order, since arrays go by position."""
-
-    def columns(tree: Any) -> list[list[Any]]:
-        parts = tree[:3] if isinstance(tree, list | tuple) else [tree]
-        return [list(getattr(part, "columns", ())) for part in parts]
-
-    for ours, theirs in zip(columns(data), columns(validation), strict=False):
-        if ours != theirs and set(ours) == set(theirs):
-            raise ValueError(f"validation has the columns {theirs}, expected data's order, {ours}")

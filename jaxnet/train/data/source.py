@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxnet.core.batches import count_rows
+from jaxnet.core.columns import Columns
 from jaxnet.objective import Batch
 from jaxnet.train.run import Run
 from jaxnet.train.steps import Plan
@@ -30,11 +31,13 @@ class Piece(NamedTuple):
             batch alone, so one program serves however many there are.
         steps: How many batches are filled in.
         rows: For each batch, where its examples are in the data. A stream has no such places.
+        mean_weight: That of an example in the epoch, if the steps need it.
     """
 
     batches: Batch
     steps: int
     rows: np.ndarray | None = None
+    mean_weight: float | None = None
 
     @staticmethod
     def empty(like: Batch) -> "Piece":
@@ -73,12 +76,14 @@ class Source(ABC):
         like: The shapes and dtypes of all the data, or of a stream's first batch.
         arrays: All the data, or None for a stream.
         fits: Whether it goes to the device whole.
+        columns: Those of its frames, or of the run's.
     """
 
     name: str
     like: Batch
     arrays: Batch = None
     fits: bool = False
+    columns: Columns = ()
 
     @abstractmethod
     def batch_sizes(self, plan: Plan, run: Run) -> tuple[int, int]:

@@ -3,7 +3,9 @@
 import hashlib
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,10 +13,12 @@ import numpy as np
 
 from jaxnet.core.arrays import as_batch
 from jaxnet.core.batches import count_rows
+from jaxnet.core.columns import Columns, columns_of, require_columns
 from jaxnet.core.programs.jitted import specs
 from jaxnet.core.trees import refill
 from jaxnet.core.validate import count_examples
 from jaxnet.objective import Batch
+from jaxnet.train.checkpoints.storage import tree_digest
 from jaxnet.train.data.source import Piece, Source
 from jaxnet.train.devices.mesh import on_host
 from jaxnet.train.devices.processes import Processes
@@ -24,6 +28,12 @@ from jaxnet.train.steps import Plan
 READING_SECONDS = 0.05
 """A piece goes to the device once it has taken so long to read, so that a slow loader does not
 keep it idle. Where the pieces are cut changes no bit of the result."""
+
+WEIGHED_BYTES, WEIGHED_STEPS = 2**26, 4096
+"""An epoch of weighted batches is read ahead this far, to learn its mean weight."""
+
+REPEATING_SECONDS = 1.0
+"""For so long a stream is read, and then read again, to see that it could be resumed."""
 
 
 class Stream(Source):
@@ -40,9 +50,11 @@ class Stream(Source):
         batches: Callable[[int], Iterable[Batch]],
         epoch: int,
         check: Callable[..., None],
+        columns: Columns,
         processes: Processes,
     ) -> None:
         self.name, self._batches, self._check, self._processes = name, batches, check, processes
+        self.columns = columns
         self.digests: dict[int, bytes] | None = None
         self.shapes: dict[str, Batch] = {}
         self._begun: dict[int, Iterator[Batch]] = {}
@@ -57,10 +69,14 @@ class Stream(Source):
 
     def pieces(self, plan: Plan, run: Run) -> Iterator[Piece]:
         self.batch_sizes(plan, run)
-        return self._pieces(int(run.epoch), lambda batch: plan.obstacle(run, batch))
+        batches, mean_weight = self._read(epoch := int(run.epoch)), None
+        if plan.is_weighted(run, self.like):
+            batches, mean_weight = self._weighed(batches, partial(plan.weight, run))
+        pieces = self._pieces(epoch, batches, partial(plan.obstacle, run))
+        return (piece._replace(mean_weight=mean_weight) for piece in pieces)
 
     def parts(self, size: int, epoch: int) -> Iterator[tuple[Batch, int]]:
-        for piece in self._pieces(epoch, lambda batch: None):
+        for piece in self._pieces(epoch, self._read(epoch), lambda batch: None):
             for batch in map(piece.batch, range(piece.steps)):
                 yield batch, count_rows(batch)
 
@@ -70,9 +86,37 @@ class Stream(Source):
             pass
         return self._processes.pooled_digest(self._sha.digest())
 
-    def _pieces(self, epoch: int, obstacle: Callable[[Batch], str | None]) -> Iterator[Piece]:
+    def repeats(self, epoch: int) -> bool:
+        """Whether an epoch is seen to give the same batches when it is asked for again."""
+        end, first = time.monotonic() + REPEATING_SECONDS, []
+        for batch in self._begun.pop(epoch, None) or self._open(epoch):
+            first.append(tree_digest(batch).tobytes())
+            if time.monotonic() > end:
+                break
+        again = itertools.islice(self._open(epoch), len(first))
+        return first == [tree_digest(batch).tobytes() for batch in again]
+
+    def _weighed(
+        self, batches: Iterator[Batch], weigh: Callable[[Batch], float]
+    ) -> tuple[Iterator[Batch], float]:
+        """The same batches, and the mean weight of an example among the first, which are held."""
+        ahead: deque[Batch] = deque()
+        size, weight, count = 0, 0.0, 0
+        for batch in batches:
+            count += count_examples(self.name, batch)
+            ahead.append(batch := jax.tree.map(np.array, batch))  # a loader may reuse its memory
+            size += sum(leaf.nbytes for leaf in jax.tree.leaves(batch))
+            weight += weigh(batch)
+            if size >= WEIGHED_BYTES or len(ahead) == WEIGHED_STEPS:
+                break
+        held = (ahead.popleft() for _ in range(len(ahead)))
+        return itertools.chain(held, batches), self._processes.ratio(weight, count)
+
+    def _pieces(
+        self, epoch: int, batches: Iterator[Batch], obstacle: Callable[[Batch], str | None]
+    ) -> Iterator[Piece]:
         steps = 0
-        for piece in self._stacked(self._read(epoch), obstacle):
+        for piece in self._stacked(batches, obstacle):
             like = piece.batch(0)
             try:
                 self._check(self.name, piece.examples(), like=like)
@@ -83,8 +127,7 @@ class Stream(Source):
                 raise
             steps += piece.steps
             if not self._processes.alone:
-                batches = self._processes.join(piece.padded(), piece.steps)
-                piece = piece._replace(batches=batches)
+                piece = piece._replace(batches=self._processes.join(piece.padded(), piece.steps))
             yield piece
         self._processes.join(None, 0)
         if self.digests is not None:
@@ -143,7 +186,10 @@ class Stream(Source):
         if not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
             raise TypeError(f"{called} gave a {type(batches).__name__}, expected batches")
         for step, batch in enumerate(batches):
-            batch = as_batch(where := f"batch {step} of {called}", batch)
+            require_columns(
+                where := f"batch {step} of {called}", found := columns_of(batch), self.columns
+            )
+            batch, self.columns = as_batch(where, batch), self.columns or found
             leaves = jax.tree.leaves(batch)
             if not all(getattr(leaf, "shape", None) for leaf in leaves) or not leaves:
                 count_examples(where, batch)

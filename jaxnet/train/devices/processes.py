@@ -36,6 +36,12 @@ class Processes:
             return number
         return int(multihost_utils.process_allgather(np.int32(number)).min())
 
+    def ratio(self, above: float, below: float) -> float:
+        """The sum of the processes' first numbers over that of their second."""
+        if not self.alone:
+            above, below = multihost_utils.process_allgather(np.array([above, below], "f")).sum(0)
+        return float(above / below)
+
     def require_same(self, **trees: Tree) -> None:
         """Refuse arguments that differ between processes, which would mix into nonsense."""
         if self.alone:

@@ -21,7 +21,8 @@ from jaxnet.core.validate import require_count, require_finite, require_number
 from jaxnet.objective import Batch
 from jaxnet.train.data.checks import DataCheck, explain_non_finite
 from jaxnet.train.lbfgs.stopping import CONVERGED, REASONS, lbfgs
-from jaxnet.train.models import AnyObjective, Model, as_model
+from jaxnet.train.models import Model
+from jaxnet.train.objectives import AnyObjective, as_model
 
 
 @jax.tree_util.register_dataclass
