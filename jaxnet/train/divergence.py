@@ -20,7 +20,8 @@ from jaxnet.train.data.source import Source
 from jaxnet.train.errors import Diagnosis
 from jaxnet.train.models import Model
 from jaxnet.train.run import Progress, Run
-from jaxnet.train.steps import EVALUATED_TOGETHER, Plan, input_fault, is_sound, step_mode, update
+from jaxnet.train.sizes import EVALUATED_TOGETHER
+from jaxnet.train.steps import Plan, input_fault, is_sound, step_mode, update
 
 BLOW_UP = 100
 """A loss, or else the largest parameter, that has grown so many times over has blown up."""

@@ -33,7 +33,7 @@ from jaxnet.train.metrics import Metric, Tally
 from jaxnet.train.models import Model
 from jaxnet.train.objectives import AnyObjective, as_model
 from jaxnet.train.run import Run
-from jaxnet.train.steps import EVALUATED_TOGETHER
+from jaxnet.train.sizes import EVALUATED_TOGETHER
 
 
 @overload

@@ -33,7 +33,8 @@ from jaxnet.train.metrics import Metric
 from jaxnet.train.objectives import as_model
 from jaxnet.train.optimizers import require_patient_plateau
 from jaxnet.train.run import History, Progress, Run, in_arrays
-from jaxnet.train.steps import Plan, take_step, validation_size
+from jaxnet.train.sizes import validation_size
+from jaxnet.train.steps import Plan, take_step
 from jaxnet.train.stopping import EarlyStopping
 from jaxnet.train.trainer import Trainer
 

@@ -15,12 +15,7 @@ from jaxnet.core.trees import Tree, is_array, mismatch, refill, widen
 from jaxnet.core.validate import count_examples
 from jaxnet.core.weights import as_rows, weights_or_ones
 from jaxnet.objective import Batch
-from jaxnet.train.metrics import (
-    Tally,
-    accuracy,
-    measured,
-    require_metric_name,
-)
+from jaxnet.train.metrics import Tally, accuracy, measured, require_metric_name
 from jaxnet.train.models import Model, Outcome
 
 

@@ -31,7 +31,7 @@ from jaxnet.train.data.checks import (
 )
 from jaxnet.train.evaluate import in_batches, opened_run
 from jaxnet.train.run import Run
-from jaxnet.train.steps import EVALUATED_TOGETHER
+from jaxnet.train.sizes import EVALUATED_TOGETHER
 
 
 def predict(

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array, lax
 
@@ -14,7 +13,6 @@ from jaxnet.core.batches import count_rows, scan_batches, slice_rows
 from jaxnet.core.frozen import freeze, thaw
 from jaxnet.core.layer import Mode, Params, child_key
 from jaxnet.core.programs.jitted import Jitted, specs
-from jaxnet.core.programs.walk import equations
 from jaxnet.core.trees import Tree, all_finite, cast_like, is_inexact, mismatch, widen
 from jaxnet.core.validate import count_examples
 from jaxnet.objective import Batch
@@ -25,12 +23,7 @@ from jaxnet.train.metrics import Tally
 from jaxnet.train.models import Model, Outcome
 from jaxnet.train.rounding import has_half, rounded_like, widened
 from jaxnet.train.run import Run
-
-EVALUATED_TOGETHER = 256
-"""How many examples `evaluate` and `predict` take at a time by default, and validation at most."""
-
-ROOMY_BYTES = 2**24
-"""Validation takes more examples than a training batch only while no array grows beyond this."""
+from jaxnet.train.sizes import EVALUATED_TOGETHER
 
 
 @dataclass(frozen=True)
@@ -73,29 +66,21 @@ class Plan:
 
     def is_weighted(self, run: Run, batch: Batch) -> bool:
         """Whether steps on batches of this shape need to know the data's mean weight."""
-        return self.version > 2 and self._weigh.shapes(run, batch) is not None
+        return self.version > 2 and self._weigh.shapes(run, batch, freeze(None)) is not None
 
-    def weight(self, run: Run, data: Batch) -> float:
-        """Σw over `data`, if it `is_weighted`."""
-        return float(self._weigh(run, data) or 0)
+    def weight(self, run: Run, data: Batch, size: int | None = None) -> float:
+        """Σw over a batch that `is_weighted`, or over `data` in batches of `size`."""
+        return float(self._weigh(run, data, freeze(size)) or 0)
 
     @cached_property
     def _weigh(self) -> Jitted:
-        return Jitted(_total_weight, self.model, self.batch_size)
+        return Jitted(
+            lambda model, run, data, size: _total_weight(model, thaw(size), run, data), self.model
+        )
 
     @cached_property
     def _obstacle(self) -> Jitted:
         return Jitted(_obstacle, self.model)
-
-
-def validation_size(model: Model, run: Run, held: Batch, trained: int) -> int:
-    """How many examples like `held` surely fit in memory, given that `trained` do in training."""
-    if trained >= EVALUATED_TOGETHER:
-        return EVALUATED_TOGETHER
-    largest = thaw(
-        Jitted(_largest_array, model).shapes(run.params, specs(held, trained), run.mode())
-    )
-    return int(min(trained * max(ROOMY_BYTES // largest, 1), EVALUATED_TOGETHER))
 
 
 def step_mode(run: Run) -> Mode:
@@ -254,15 +239,6 @@ def _total_weight(model: Model, size: int | None, run: Run, data: Batch) -> Arra
         return model.weight(run.params, data, step_mode(run))
     weights = scan_batches(weight, None, count, size or count)[1]
     return None if weights is None else weights.sum()
-
-
-def _largest_array(model: Model, params: Params, batch: Batch, mode: Mode) -> Tree:
-    """The bytes of the largest array that evaluation holds, apart from any like a parameter."""
-    jaxpr = jax.make_jaxpr(lambda *arguments: model.tally(*arguments))(params, batch, mode)
-    avals = [*jaxpr.in_avals, *(v.aval for e in equations(jaxpr) for v in e.outvars)]
-    weights = {tuple(sorted(np.shape(leaf))) for leaf in jax.tree.leaves(params)}
-    arrays = (a for a in avals if hasattr(a, "shape") and tuple(sorted(a.shape)) not in weights)
-    return freeze(max((a.size * a.dtype.itemsize for a in arrays), default=1))
 
 
 def _obstacle(model: Model, params: Params, batch: Batch, mode: Mode) -> Tree:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxnet as jn
-from jaxnet.train import steps
+from jaxnet.train import sizes
 from jaxnet.train.data import mapped, source
 from tests.train.problems import (
     KEY,
@@ -73,7 +73,7 @@ def test_a_mask_is_sliced_with_its_examples(on_disk):
 
 @pytest.mark.parametrize(("room", "size"), [(1, 5), (5 * 64 * 4 * 2, 10), (2**24, 23)])
 def test_validation_grows_beyond_the_training_batch_only_while_it_is_small(room, size, monkeypatch):
-    monkeypatch.setattr(steps, "ROOMY_BYTES", room)
+    monkeypatch.setattr(sizes, "ROOMY_BYTES", room)
     net, seen = jn.chain(jn.Dense(64), jn.Dense(1)), set()
     descent = jn.Descent(jn.Objective(net, LINE.loss), LINE_DESCENT.optimizer, batch_size=5)
     run = descent.init(random_params(net, X), KEY)

@@ -121,3 +121,10 @@ def test_accuracy_does_not_guess_whether_a_single_output_is_a_logit():
         accuracy(lambda z: z)
     assert accuracy(lambda z: z, partial(jn.accuracy, threshold=0)) == 1
     assert accuracy(jax.nn.sigmoid) == 1
+
+
+def test_a_streams_batches_are_weighed_whole_whatever_the_batch_size():
+    fixed = outside(lambda e, w: (w * e).reshape(len(X)).sum() / w.sum())
+    descent = jn.Descent(fixed, SUMMED, batch_size=5)
+    run, _ = jn.fit(descent, descent.init(LINE_PARAMS, KEY), lambda _: [(X, Y, W)], epochs=1)
+    assert run.opt_state["w"][:, 0] == pytest.approx(2 * X.T @ (W * ERRORS) / W.sum(), rel=1e-4)

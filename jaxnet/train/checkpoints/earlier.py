@@ -9,7 +9,8 @@ from jaxnet.core.layer import Layer, Mode, Params, snake_name
 from jaxnet.core.trees import Tree
 from jaxnet.objective import Objective
 from jaxnet.train.data.source import Source
-from jaxnet.train.steps import EVALUATED_TOGETHER, Plan
+from jaxnet.train.sizes import EVALUATED_TOGETHER
+from jaxnet.train.steps import Plan
 
 
 def as_in_version(version: int, plan: Plan, data: Source) -> tuple[Plan, Source]:

@@ -67,7 +67,7 @@ class Arrays(Source):
         if self.count == size or not plan.is_weighted(run, specs(self.like, size)):
             return None
         if self._weight is None:
-            self._weight = sum(plan.weight(run, part) for part, _ in self.parts(size, 0))
+            self._weight = sum(plan.weight(run, part, size) for part, _ in self.parts(size, 0))
         return self._weight / self.count
 
     def _batch_like(self, size: int) -> Batch:

@@ -1,0 +1,38 @@
+"""How many examples are evaluated at a time."""
+
+import jax
+import numpy as np
+
+from jaxnet.core.frozen import freeze, thaw
+from jaxnet.core.layer import Mode, Params
+from jaxnet.core.programs.jitted import Jitted, specs
+from jaxnet.core.programs.walk import equations
+from jaxnet.core.trees import Tree
+from jaxnet.objective import Batch
+from jaxnet.train.models import Model
+from jaxnet.train.run import Run
+
+EVALUATED_TOGETHER = 256
+"""How many examples `evaluate` and `predict` take at a time by default, and validation at most."""
+
+ROOMY_BYTES = 2**24
+"""Validation takes more examples than a training batch only while no array grows beyond this."""
+
+
+def validation_size(model: Model, run: Run, held: Batch, trained: int) -> int:
+    """How many examples like `held` surely fit in memory, given that `trained` do in training."""
+    if trained >= EVALUATED_TOGETHER:
+        return EVALUATED_TOGETHER
+    largest = thaw(
+        Jitted(_largest_array, model).shapes(run.params, specs(held, trained), run.mode())
+    )
+    return int(min(trained * max(ROOMY_BYTES // largest, 1), EVALUATED_TOGETHER))
+
+
+def _largest_array(model: Model, params: Params, batch: Batch, mode: Mode) -> Tree:
+    """The bytes of the largest array that evaluation holds, apart from any like a parameter."""
+    jaxpr = jax.make_jaxpr(lambda *arguments: model.tally(*arguments))(params, batch, mode)
+    avals = [*jaxpr.in_avals, *(v.aval for e in equations(jaxpr) for v in e.outvars)]
+    weights = {tuple(sorted(np.shape(leaf))) for leaf in jax.tree.leaves(params)}
+    arrays = (a for a in avals if hasattr(a, "shape") and tuple(sorted(a.shape)) not in weights)
+    return freeze(max((a.size * a.dtype.itemsize for a in arrays), default=1))
