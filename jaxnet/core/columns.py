@@ -24,13 +24,16 @@ def columns_of(batch: Tree) -> Columns:
     return tuple((keystr(path), _names(a)) for path, a in leaves if hasattr(a, "columns"))
 
 
-def require_columns(name: str, found: Columns, known: Columns) -> None:
-    """Refuse frames with other columns than those `known`, since arrays go by position.
+def require_columns(name: str, found: Columns, known: Columns, anywhere: bool = False) -> Columns:
+    """Refuse frames with other columns than those `known`, and give all that are known after them.
 
-    A frame is compared with the one in its place, or else with one that has some of its names.
-    Numbers say nothing of a column, unless the same ones come in another order.
+    A frame is compared with the one in its place, or else with one that has some of its names. It
+    may match one `anywhere`, if its place is a guess. Numbers say nothing of a column, unless the
+    same ones come in another order.
     """
     for place, names in found:
+        if (anywhere or place not in dict(known)) and names in dict(known).values():
+            continue
         related = (theirs for _, theirs in known if not set(names).isdisjoint(theirs))
         expected = dict(known).get(place) or next(related, names)
         are_named = all(any(isinstance(a, str) for a in side) for side in (names, expected))
@@ -41,6 +44,7 @@ def require_columns(name: str, found: Columns, known: Columns) -> None:
                     f"{_difference(names, expected)}. To use other columns on purpose, pass arrays"
                 )
             )
+    return (*known, *(frame for frame in found if frame[0] not in dict(known)))
 
 
 def _names(frame: Any) -> Names:

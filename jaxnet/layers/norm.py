@@ -131,6 +131,10 @@ class BatchNorm(_Norm):
                 n = mask.sum(dtype=parameter_dtype(x)) * math.prod(x.shape[2:-1])
                 examples, n = mask.any(1).sum() * (n > 1), jnp.maximum(n, 1)
             mean, var = _moments(x, tuple(range(x.ndim - 1)), real, n)
+            if real is not None and mode.state is not None:  # one real value is a batch of one
+                pairs = zip((mean, var), self._running(params, mode.state), strict=True)
+                mean, var = (jnp.where(n > 1, own.ravel(), running) for own, running in pairs)
+                real &= n > 1
             moments = mean.ravel(), var.ravel() * (n / (n - 1 + (n == 1))), examples
         else:
             mean, var = self._running(params, mode.state)

@@ -113,8 +113,8 @@ def require_run(run: Run) -> None:
 
 def _checked(check: DataCheck, name: str, run: Run, data: Batch) -> tuple[Run, Batch]:
     require_run(run)
-    require_columns(name, columns := columns_of(data), run.columns)
-    if columns and not run.columns and not is_traced(run):  # a loop's carry must keep its form
+    columns = require_columns(name, columns_of(data), run.columns)
+    if columns != run.columns and not is_traced(run):  # a loop's carry must keep its form
         run = replace(run, columns=columns)
     data = as_batch(name, data)
     check(name, run.params, data, run.mode(train=True))

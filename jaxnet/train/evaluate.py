@@ -11,6 +11,7 @@ from jax import Array
 from jax.core import Tracer
 from jax.sharding import Mesh
 
+from jaxnet.core.arrays import as_arrays
 from jaxnet.core.batches import count_rows, scan_batches, slice_rows
 from jaxnet.core.columns import Columns
 from jaxnet.core.layer import Mode, Params
@@ -178,6 +179,8 @@ def in_batches(
 
 def opened_run(run: Run | Params, mode: Mode | None) -> tuple[Params, Mode, Columns]:
     """The parameters to evaluate, the mode, and the columns that data frames must have."""
+    if isinstance(mode, Mode) and mode.mask is not None:
+        mode = replace(mode, mask=as_arrays("mode.mask", mode.mask))
     if isinstance(run, Run):
         return run.eval_params, mode or run.mode(), run.columns
     return run, mode or Mode(), ()

@@ -31,7 +31,7 @@ from jaxnet.train.errors import DivergenceError, Interrupted
 from jaxnet.train.interrupt import deferred_interrupt
 from jaxnet.train.metrics import Metric
 from jaxnet.train.objectives import as_model
-from jaxnet.train.optimizers import require_patient_plateau
+from jaxnet.train.optimizers import has_settable_rates, require_patient_plateau
 from jaxnet.train.run import History, Progress, Run, in_arrays
 from jaxnet.train.sizes import validation_size
 from jaxnet.train.steps import Plan, take_step
@@ -120,9 +120,10 @@ def fit(
         file, begun = None, Progress(run, blank)
         if folder:
             streams = [s for s in (source, held) if isinstance(s, Stream)]
+            is_steered = bool(on_epoch) and has_settable_rates(run.opt_state)
             identity = Identity(plan, run, source, held, stop)
             file = Checkpoint(folder, processes, run, identity, streams)
-            begun = file.resume(epochs, stack, train_again) or begun
+            begun = file.resume(epochs, stack, train_again, is_steered) or begun
         trainer = Trainer(plan, begun, source, held, mesh, stop)
         report = stack.enter_context(progress_bar("epoch", epochs, progress and processes.leads))
         stack.enter_context(_keeping_finished_epochs(trainer))
@@ -183,8 +184,7 @@ def _drive(
                 processes.by_leader(lambda: save(always=False))
                 trainer.advance(1 if on_epoch else min(stretch, epochs - trainer.finished))
                 if on_epoch and not trainer.diverged:
-                    now = trainer.progress()
-                    on_epoch(now.run, now.history)
+                    trainer.show(on_epoch)
         except KeyboardInterrupt:  # a second Ctrl-C, which waits for no other process
             save(always=True)
             return False

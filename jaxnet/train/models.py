@@ -18,12 +18,7 @@ from jaxnet.core.trace import learning_obstacle
 from jaxnet.core.trees import Tree, cast_like
 from jaxnet.core.validate import require_rows
 from jaxnet.objective import Batch, Objective, require_batch, total_weight
-from jaxnet.train.metrics import (
-    Metrics,
-    Tally,
-    accuracy,
-    measured,
-)
+from jaxnet.train.metrics import Metrics, Tally, accuracy, measured
 
 
 class Outcome(NamedTuple):

@@ -5,10 +5,7 @@ from typing import Any, TypeAlias
 
 from jaxnet.core.layer import Layer, Params
 from jaxnet.objective import Batch, Objective
-from jaxnet.train.metrics import (
-    Metric,
-    as_metrics,
-)
+from jaxnet.train.metrics import Metric, as_metrics
 from jaxnet.train.models import Model, Network
 from jaxnet.train.outside import Outside, Stateful
 

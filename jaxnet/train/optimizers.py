@@ -82,10 +82,13 @@ def evaluation_params(state: Tree, params: Params) -> Params:
 
 
 def states_by_name(stored: dict[str, Any], params: dict[str, Any]) -> Tree:
-    """The states that `evaluation_params` reads, from a state's leaves by their stored names."""
+    """The states that `evaluation_params` reads, from a state's leaves by their stored names.
+
+    The parameters go by what follows "params" in theirs.
+    """
 
     def held(prefix: str) -> dict[str, Any]:
-        return {name: stored.get(f"{prefix}/{name}", optax.MaskedNode()) for name in params}
+        return {name: stored.get(prefix + name, optax.MaskedNode()) for name in params}
 
     if "opt_state/inner/steps_since_sync" in stored:
         return Lookahead(held("opt_state/slow"), None)
@@ -104,6 +107,11 @@ def skips_non_finite(state: Tree) -> bool:
     """Whether the optimiser deals with a gradient that is not finite, so that training goes on."""
     skipping = any(jax.tree.leaves(s.skip_state) for s in find(state, optax.MultiStepsState))
     return skipping or bool(find(state, optax.ApplyIfFiniteState | optax.ZeroNansState))
+
+
+def has_settable_rates(state: Tree) -> bool:
+    """Whether it is made by `inject_hyperparams`, so that a program may set its rates by hand."""
+    return bool(find(state, optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState))
 
 
 def wants_each_example(state: Tree) -> bool:
@@ -147,7 +155,7 @@ def require_patient_plateau(optimizer: Any, state: Tree, params: Params, steps: 
     if steps < 2 or not find(state, contrib.ReduceLROnPlateauState):
         return
     best = Jitted(_best_values, optimizer, steps - 1)(params)
-    if not is_traced(best) and np.isfinite(best).any():
+    if not is_traced(best) and np.isfinite(np.array(best, float)).any():
         raise ValueError(
             "reduce_on_plateau would judge the loss of a few mini-batches, take its noise for a "
             "plateau and bring the rate to 0. Give it accumulation_size=the number of steps in an "

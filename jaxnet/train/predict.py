@@ -56,7 +56,7 @@ def predict(
         raise TypeError("mode goes with a jaxnet layer, but net is a function of (params, x)")
     params, mode, columns = opened_run(run, mode)
     if columns:
-        require_columns("x", columns_of((x,)), columns)
+        require_columns("x", columns_of((x,)), columns, anywhere=not isinstance(net, Layer))
     source = Arrays("x", as_arrays("x", x))
     require_mask_for(mode, source.count)
     is_split = source.count > batch_size
@@ -100,7 +100,7 @@ def _outputs(
         some = Mode(mode.key, mode.state, mode.train, specs(mode.mask, count))
         return jax.eval_shape(partial(call, params), specs(x, count), some)
 
-    axes, like = _axes_of_examples(shapes_for, max(size, 2))
+    axes, like = _axes_of_examples(shapes_for, size)
 
     def rows(x: Tree, mode: Mode) -> Tree:
         def examples_first(y: Array, axis: int, like: Any) -> Array:
@@ -115,13 +115,14 @@ def _outputs(
     return y, freeze(jax.tree.leaves(axes)), screens.sum()
 
 
-def _axes_of_examples(shapes_for: Callable[[int], Tree], count: int) -> tuple[Tree, Tree]:
-    """Which axis of each output follows the batch, and the outputs' shapes for `count` examples."""
-    like = shapes_for(count)
+def _axes_of_examples(shapes_for: Callable[[int], Tree], size: int) -> tuple[Tree, Tree]:
+    """Which axis of each output follows the batch, and the outputs' shapes for some batch."""
+    count = max(size, 2)  # an axis of 1 may be squeezed away
     try:
-        more = shapes_for(count + 1)
-    except (TypeError, ValueError):  # it is written for batches of one size, so go by that size
-        more = jax.tree.map(lambda a: specs(a, count + 1) if a.shape[:1] == (count,) else a, like)
+        like, more = shapes_for(count), shapes_for(count + 1)
+    except (AssertionError, TypeError, ValueError):  # it takes one size only, or raises again
+        like, count = shapes_for(size), size
+        more = jax.tree.map(lambda a: specs(a, size + 1) if a.shape[:1] == (size,) else a, like)
 
     def axis(path: Any, a: Any, b: Any) -> int:
         changes = {

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnet.core.trees import Tree, float_info, is_inexact, refill, widen
+from jaxnet.core.trees import Tree, cast_like, float_info, is_inexact, refill, widen
 
 _EXPONENT = 0x7F800000
 """The bits of a float32 that give the power of two below it."""
@@ -30,7 +30,9 @@ def rounded_like(key: Array, tree: Tree, like: Tree) -> Tree:
     """The inverse of `widened`, without bias. A value that its dtype holds stays as it is."""
     pairs = enumerate(zip(jax.tree.leaves(tree), jax.tree.leaves(like), strict=True))
     leaves = (
-        _rounded(jax.random.fold_in(key, place), new, old.dtype) if _is_half(old) else new
+        _rounded(jax.random.fold_in(key, place), new, old.dtype)
+        if _is_half(old) and not _is_half(new)
+        else cast_like(new, old)
         for place, (new, old) in pairs
     )
     return refill(tree, leaves)

@@ -1,7 +1,6 @@
 """How many examples are evaluated at a time."""
 
 import jax
-import numpy as np
 
 from jaxnet.core.frozen import freeze, thaw
 from jaxnet.core.layer import Mode, Params
@@ -30,9 +29,7 @@ def validation_size(model: Model, run: Run, held: Batch, trained: int) -> int:
 
 
 def _largest_array(model: Model, params: Params, batch: Batch, mode: Mode) -> Tree:
-    """The bytes of the largest array that evaluation holds, apart from any like a parameter."""
+    """The bytes of the largest array that evaluation makes or, in the batch, takes."""
     jaxpr = jax.make_jaxpr(lambda *arguments: model.tally(*arguments))(params, batch, mode)
-    avals = [*jaxpr.in_avals, *(v.aval for e in equations(jaxpr) for v in e.outvars)]
-    weights = {tuple(sorted(np.shape(leaf))) for leaf in jax.tree.leaves(params)}
-    arrays = (a for a in avals if hasattr(a, "shape") and tuple(sorted(a.shape)) not in weights)
-    return freeze(max((a.size * a.dtype.itemsize for a in arrays), default=1))
+    arrays = [*jax.tree.leaves(batch), *(v.aval for e in equations(jaxpr) for v in e.outvars)]
+    return freeze(max(a.size * a.dtype.itemsize for a in arrays if hasattr(a, "shape")) or 1)

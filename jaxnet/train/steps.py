@@ -94,8 +94,8 @@ def update(plan: Plan, run: Run, batch: Batch, mean_weight: Any = None) -> tuple
     Given the `mean_weight` of an example in all the data, the step divides its Σw·loss by what a
     batch of this size weighs on average. By its own Σw, a small batch would cancel its weights.
     """
-    expected = jax.eval_shape(partial(optimizers.init_state, plan.optimizer), run.params)
-    if problem := mismatch("opt_state", run.opt_state, expected):
+    fresh_state = partial(optimizers.init_state, plan.optimizer)
+    if problem := mismatch("opt_state", run.opt_state, jax.eval_shape(fresh_state, run.params)):
         raise ValueError(
             f"the run was made for another optimiser or other parameters: {problem}; "
             "start one with descent.init(run.params, key, run.state)"
@@ -119,7 +119,9 @@ def update(plan: Plan, run: Run, batch: Batch, mean_weight: Any = None) -> tuple
     if optimizers.wants_each_example(run.opt_state):
         grads = _gradient_of_each_example(model, run.params, batch, mode, outcome.weight)
     before, (value, grads) = (run.opt_state, run.params), counted(run.params, outcome, grads)
-    opt_state, params = widest(before)
+    opt_state, params = run.opt_state, widest(run.params)
+    if is_half:  # a state that the optimiser itself keeps in half precision stays so
+        opt_state = cast_like(opt_state, jax.eval_shape(fresh_state, params))
     params, opt_state = optimizers.update(
         plan.optimizer, opt_state, params, value, grads, value_and_grad
     )
@@ -157,9 +159,9 @@ def take_epoch(plan: Plan, run: Run, data: Batch) -> tuple[Run, Tally]:
 def input_fault(plan: Plan, run: Run, data: Batch) -> Array:
     """NaN if an input is not finite, which `Tanh` or a frozen layer would hide, and else 0."""
     inputs = () if optimizers.skips_non_finite(run.opt_state) else plan.model.inputs("data", data)
-    floats = [widen(a) for a in jax.tree.leaves(inputs) if is_inexact(a)]
-    floats = [jnp.where(jnp.isnan(a), 0, a) if plan.model.allows_nan else a for a in floats]
-    return jnp.where(all_finite([a.sum() for a in floats]), 0, jnp.nan)
+    floats = filter(is_inexact, jax.tree.leaves(inputs))
+    faults = [(jnp.isinf(a) if plan.model.allows_nan else ~jnp.isfinite(a)).any() for a in floats]
+    return jnp.where(jnp.array(faults, bool).any(), jnp.nan, 0)
 
 
 def is_sound(run: Run, tally: Tally) -> Array:

@@ -3,6 +3,7 @@
 import operator
 import time
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -87,7 +88,6 @@ class Trainer:
     def advance(self, epochs: int) -> None:
         """Train for one stretch of `epochs` epochs, or until it diverges."""
         began, (before, best, log) = time.perf_counter(), self._now
-        before = in_arrays(before)  # `on_epoch` may have set a rate by hand
         run, rows = (
             self._in_one_call(before, epochs) if self._data.fits else self._in_pieces(before)
         )
@@ -112,11 +112,19 @@ class Trainer:
     def progress(self) -> Progress:
         """The run after the last finished epoch, and the history up to there."""
         run, best, log = self._now
-        run = in_arrays(run)
         columns = {name: np.concatenate([rows.get(name, ()) for rows in log]) for name in log[-1]}
         self._now = run, best, [columns]
         run, best = (run, best) if self._mesh is None else from_mesh((run, best))
         return Progress(run, History.of(jax.tree.map(np.copy, OrderedDict(columns))), best)
+
+    def show(self, on_epoch: Callable[[Run, History], object]) -> None:
+        """Call `on_epoch`, and go on with any rate that it sets in the optimiser's state."""
+        now = self.progress()
+        run, leaves = jax.tree.map(lambda a: a, now.run), jax.tree.leaves(now.run.opt_state)
+        on_epoch(run, now.history)
+        if any(map(operator.is_not, leaves, jax.tree.leaves(run.opt_state))):
+            opt_state = to_mesh(in_arrays(run.opt_state), self._mesh)
+            self._now = replace(self._now[0], opt_state=opt_state), *self._now[1:]
 
     @property
     def _held(self) -> Batch:

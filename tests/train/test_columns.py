@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import jaxnet as jn
-from tests.train.problems import LINE, LINE_DESCENT, X, Y, assert_close, line_run
+from tests.train.problems import LINE, LINE_DESCENT, SGD, X, Y, assert_close, line_run
 
 FRAME = pd.DataFrame(X, columns=["age", "mass", "dose"])
 TURNED = FRAME[["dose", "age", "mass"]]
@@ -68,3 +68,23 @@ def test_the_names_survive_storage(tmp_path):
 def test_repeated_names_keep_their_places():
     frame = FRAME.assign(dose=X[:, 2] > 0).set_axis(["a", "a", "b"], axis=1)
     assert_close(jn.predict(jn.Flatten(), {}, frame), np.c_[X[:, :2], X[:, 2] > 0])
+
+
+def test_an_outside_model_may_take_its_frames_in_any_place():
+    def loss(params, batch):
+        return LINE(params, (batch[1], batch[0]))
+
+    descent, target = jn.Descent(jax.value_and_grad(loss), SGD, batch_size=None), FRAME[["age"]]
+    run, _ = jn.fit(descent, line_run(), (target, FRAME), epochs=1)
+    assert_close(jn.predict(lambda _, x: x, run, FRAME), X)
+    with pytest.raises(ValueError, match="columns"):
+        jn.predict(lambda _, x: x, run, TURNED)
+
+
+def test_names_are_added_to_and_never_lost_or_replaced(tmp_path):
+    target = pd.DataFrame(Y, columns=["y"])
+    assert len(train((FRAME, target), train((X, target))).columns) == 2
+    first = train((FRAME, Y), checkpoint=tmp_path)
+    assert train((X, Y), checkpoint=tmp_path).columns == first.columns
+    with pytest.raises(ValueError, match="another order"):
+        train((FRAME.set_axis(TURNED.columns, axis=1), Y), checkpoint=tmp_path)

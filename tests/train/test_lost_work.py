@@ -12,6 +12,7 @@ import pytest
 from optax import contrib
 
 import jaxnet as jn
+from jaxnet.train.checkpoints import identity
 from jaxnet.train.checkpoints.disk import locked
 from jaxnet.train.rounding import rounded_like
 from tests.train.problems import (
@@ -74,6 +75,52 @@ def test_an_infinity_that_a_frozen_layer_would_hide_is_refused():
             with pytest.raises(ValueError, match=r"holds inf at index \(7, 1\)"):
                 jn.fit(descent, run, data, epochs=1)
         assert np.isnan(descent.step(run, (x, Y))[1])
+
+
+def test_inputs_that_are_only_huge_pass():
+    descent, run = started(objective=lambda params, batch: LINE.value_and_grad(params, batch[:2]))
+    batch = X, Y, np.full((len(X), 4), np.finfo(np.float32).min)
+    assert_close(
+        jn.fit(descent, run, lambda epoch: [batch], epochs=1)[1].loss[0], LINE(LINE_PARAMS, (X, Y))
+    )
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.chain(SGD, contrib.reduce_on_plateau(accumulation_size=5)),
+        optax.apply_if_finite(optax.sgd(0.05, 0.5, accumulator_dtype="bfloat16"), 2),
+    ],
+    ids=["plateau", "a narrow state"],
+)
+def test_special_optimisers_take_half_precision(optimizer):
+    half = jax.tree.map(lambda a: jnp.asarray(a, "bfloat16"), LINE_PARAMS)
+    losses = [jn.fit(*started(optimizer, p), (X, Y), epochs=2)[1].loss for p in (half, LINE_PARAMS)]
+    assert losses[0] == pytest.approx(losses[1], rel=0.05)
+
+
+@pytest.mark.parametrize("mesh", [None, jax.sharding.Mesh(jax.devices()[:1], "i")])
+def test_a_rate_that_on_epoch_sets_counts_and_survives_an_upgrade(mesh, tmp_path, monkeypatch):
+    def halt(run, history):
+        run.opt_state.hyperparams["learning_rate"] = 0.0
+
+    def train(epochs):
+        descent, run = started(optax.inject_hyperparams(optax.sgd)(0.1))
+        return jn.fit(
+            descent, run, (X, Y), epochs=epochs, on_epoch=halt, mesh=mesh, checkpoint=tmp_path
+        )[0]
+
+    train(2)
+    monkeypatch.setattr(identity, "_source_digest", lambda: "a later release")
+    monkeypatch.setattr(identity.Identity, "other_program", lambda *_: "network")
+    assert_close(train(3).params, jn.fit(*started(), (X, Y), epochs=1)[0].params)
+
+
+def test_parameters_that_are_one_array_load_from_a_run(tmp_path):
+    slope = jax.value_and_grad(lambda w, batch: w.sum())
+    run, _ = jn.fit(*started(optax.lookahead(SGD, 3, 0.5), X[0], slope), X, epochs=1)
+    jn.save(tmp_path / "run", run)
+    assert_close(jn.load(tmp_path / "run", X[0]), X[0] - 0.15)
 
 
 def test_patience_starts_at_the_first_value_that_is_a_number():

@@ -58,9 +58,18 @@ def test_outputs_without_one_such_axis_are_refused(f):
     assert_close(jn.predict(f, W, X), f(W, X))
 
 
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_function_for_batches_of_one_size(size):
+    def f(w, x):
+        assert len(x) == size
+        return x @ w
+
+    assert_close(jn.predict(f, W, X[:8], batch_size=size), X[:8] @ W)
+
+
 def test_a_mask_is_sliced_with_its_examples(on_disk):
     net, x, mask = jn.LastPosition(), X[..., None], np.arange(3) <= np.arange(len(X))[:, None] % 3
-    last, mode = x[np.arange(len(X)), np.arange(len(X)) % 3], jn.Mode(mask=mask)
+    last, mode = x[np.arange(len(X)), np.arange(len(X)) % 3], jn.Mode(mask=mask.tolist())
     objective, loss = jn.Objective(net, LINE.loss), ((last - Y) ** 2).mean()
     for data in (x, on_disk(x)):
         assert_close(jn.predict(net, {}, data, batch_size=4, mode=mode), last)

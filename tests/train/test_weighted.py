@@ -39,6 +39,7 @@ SUMMED = optax.GradientTransformation(
 MODELS = {
     "network": jn.Objective(LINE.net, LINE.loss, l2=0.5),
     "outside": outside(lambda e, w: (w * e).sum() / jnp.maximum(w.sum(), 1e-6)),
+    "autodiff": jax.value_and_grad(LINE),
     "stated": jax.value_and_grad(stating_its_weight, has_aux=True),
 }
 
@@ -85,6 +86,9 @@ def test_only_the_ratios_of_weights_matter_and_epochs_add_up():
         lambda e, w: (w * e).mean() / (w.mean() + 1e-9),
         lambda e, w: (w * e).sum() * (1 / jnp.where(w.sum() > 0, w.sum(), 1)),
         jax.jit(lambda e, w: 2 * (w * e).sum() / w.sum()),
+        lambda e, w: (w * e).sum() / w.sum() + (w * e**2).sum() * jnp.reciprocal(w.sum()),
+        lambda e, w: jax.lax.cond(w.sum() > 0, lambda: (w * e).sum() / w.sum(), lambda: 0.0),
+        lambda e, w: ((w * e)[:, None].sum(0) / w[:, None].sum(0)).mean(),
         # These are plain means, whatever the third part is.
         lambda e, w: (w * e).mean(),
         lambda e, w: e.mean(),
@@ -96,6 +100,24 @@ def test_an_outside_model_is_evaluated_as_on_all_the_data_at_once(mean):
     for size in (1, 11):
         got = jn.evaluate(outside(mean), LINE_PARAMS, (X, Y, W), batch_size=size)
         assert got == pytest.approx(float(whole), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda e, m: e.mean() + (m * e).sum() / jnp.maximum(m.sum(), 1),
+        lambda e, m: e.mean(where=m > 0) + e.mean(where=m == 0),
+        lambda e, m: ((1 - m).sum() / jnp.maximum(m.sum(), 1) * m * e).mean(),
+        lambda e, m: jnp.sqrt((m * e).sum()) / m.sum(),
+        lambda e, m: e.mean() / (100 - m.sum()),
+    ],
+)
+def test_a_loss_without_one_weight_takes_the_plain_steps(mean):
+    batches = [(X[i::2], Y[i::2], np.float32(X[i::2, 0] > 0.3 * i)) for i in range(2)]
+    descent = jn.Descent(outside(mean), SUMMED, batch_size=None)
+    run, _ = jn.fit(descent, descent.init(LINE_PARAMS, KEY), lambda _: batches, epochs=1)
+    grads = [jax.jit(descent.objective)(LINE_PARAMS, batch)[1] for batch in batches]
+    assert_close(run.opt_state, optax.tree.add(*grads))
 
 
 def test_each_of_its_own_metrics_keeps_its_own_weight():

@@ -89,7 +89,7 @@ def _follow(jaxpr: Jaxpr, inputs: list[Digest], literal: bool) -> tuple[list[Dig
             return interpret(body, operands, run, constant)
         if has(equation, Trait.MOVES) and not literal:
             return operands
-        made = _of_operation(equation, operands, literal)
+        made = operation_digest(equation, operands, literal)
         # A Pallas kernel, for one, does its work by reading and writing references.
         if any(is_ref(atom.aval) for atom in equation.invars) or (literal and equation.effects):
             effects.append(made := joined("then", [*effects[-1:], made]))
@@ -98,7 +98,8 @@ def _follow(jaxpr: Jaxpr, inputs: list[Digest], literal: bool) -> tuple[list[Dig
     return interpret(jaxpr, inputs, run, constant), effects[-1:]
 
 
-def _of_operation(equation: Equation, operands: list[Digest], literal: bool) -> Digest:
+def operation_digest(equation: Equation, operands: list[Digest], literal: bool = False) -> Digest:
+    """The digest of what one equation makes of its operands."""
     ignored = _REMARKS if literal else _REMARKS | _PLACEMENT
     is_opaque = has(equation, Trait.RAW_BUFFERS | Trait.PYTHON)  # its name is all that shows
     settings = {key: item for key, item in equation.params.items() if key not in ignored}

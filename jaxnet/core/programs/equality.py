@@ -55,7 +55,7 @@ def _parts(item: Any) -> Iterable[Any] | None:
     if isinstance(item, enum.Enum):
         return (item.name,)
     if dataclasses.is_dataclass(item):
-        rules = (getattr(type(item), name, None) for name in ("forward", "backward"))
+        rules = (getattr(type(item), name, None) for name in ("forward", "backward", "next_state"))
         patched = [rule for rule in rules if rule and not _in_library(_home(rule))]
         return [*patched, *(getattr(item, field.name) for field in dataclasses.fields(item))]
     return None

@@ -113,6 +113,19 @@ def mantissa_bits(equation: Equation) -> int | None:
     return equation.params["mantissa_bits"] if equation.primitive is p.reduce_precision_p else None
 
 
+def is_reciprocal(equation: Equation) -> bool:
+    """Whether it gives 1 / x."""
+    return equation.primitive is p.integer_pow_p and equation.params["y"] == -1
+
+
+def sums_first_axis(equation: Equation) -> bool:
+    """Whether it sums down to one number, over the first axis among others."""
+    if equation.primitive is p.dot_general_p:
+        return not equation.outvars[0].aval.ndim
+    is_sum = equation.primitive is p.reduce_sum_p and 0 in equation.params["axes"]
+    return bool(is_sum and equation.outvars[0].aval.size == 1)
+
+
 def is_derivative(equation: Equation) -> bool:
     """Whether it was made by `jax.grad` or the like."""
     return "jvp(" in str(equation.source_info.name_stack)

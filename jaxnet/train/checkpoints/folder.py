@@ -7,12 +7,15 @@ with several calls finds, when it runs again, the result of each.
 import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from time import monotonic
 
 import numpy as np
 
+from jaxnet.core.columns import require_columns
 from jaxnet.train.checkpoints.disk import locked, make_folder, remove_drafts, write_atomically
 from jaxnet.train.checkpoints.file_format import (
     VERSIONS,
@@ -24,7 +27,14 @@ from jaxnet.train.checkpoints.file_format import (
 )
 from jaxnet.train.checkpoints.identity import Identity
 from jaxnet.train.checkpoints.replay import changed_epoch, trains_the_same
-from jaxnet.train.checkpoints.storage import NOTES, as_text, columns_note, flatten, unflatten
+from jaxnet.train.checkpoints.storage import (
+    NOTES,
+    as_text,
+    columns_note,
+    flatten,
+    stored_columns,
+    unflatten,
+)
 from jaxnet.train.data.stream import Stream
 from jaxnet.train.devices.processes import Processes
 from jaxnet.train.errors import CheckpointError, SaveError
@@ -74,17 +84,22 @@ class Checkpoint:
             stream.digests = {}
 
     def resume(
-        self, epochs: int, stack: ExitStack, train: Callable[[int, Run], Trainer]
+        self, epochs: int, stack: ExitStack, train: Callable[[int, Run], Trainer], is_steered: bool
     ) -> Progress | None:
         """Lock the folder until `stack` closes, and return what it holds of this call.
 
         `train(version, run)` starts the call again as a version of the file had it, which may be
-        needed to recognise it.
+        needed to recognise it. If `on_epoch` may have set rates, so that it `is_steered`, only the
+        first epoch can be trained again.
         """
         content = self._processes.by_leader(lambda: self._open(stack))
         if content is None:
-            self._require_repeatable_streams()
-        saved = self._recognised(decode(content, self._path), epochs, train) if content else None
+            self._require_repeatable_streams(epochs)
+        saved = (
+            self._recognised(decode(content, self._path), epochs, train, is_steered)
+            if content
+            else None
+        )
         self._processes.by_leader(lambda: remove_drafts(self._folder, FILE.format("*")))
         self._saved_epochs = len(saved.history.loss) if saved else 0
         return saved
@@ -140,7 +155,11 @@ class Checkpoint:
         )
 
     def _recognised(
-        self, contents: Contents, epochs: int, train: Callable[[int, Run], Trainer]
+        self,
+        contents: Contents,
+        epochs: int,
+        train: Callable[[int, Run], Trainer],
+        is_steered: bool,
     ) -> Progress:
         notes, identity = _under(NOTES, contents).arrays, self._identity
         if not notes.keys() >= REQUIRED:
@@ -155,6 +174,9 @@ class Checkpoint:
                 f"epochs is {epochs}, but {self._path} already holds {len(notes['loss'])}; "
                 "ask for at least as many, or use another folder"
             )
+        for known in stored_columns(contents):
+            columns = require_columns(f"the data for {self._path}", self._start.columns, known)
+            self._start = replace(self._start, columns=columns)
         saved = self._progress(contents)
         for stream in self._streams:
             rows = map(bytes, notes[f"{stream.name}_batches"])
@@ -176,7 +198,7 @@ class Checkpoint:
             self._began = self._began or [contents.version, len(saved.history.loss)]
         version, held = self._began or (contents.version, len(saved.history.loss))
         if in_doubt and not trains_the_same(
-            partial(train, version), self._start, saved, held, self._processes
+            partial(train, version), self._start, saved, 1 if is_steered else held, self._processes
         ):
             raise self._other_run(
                 "with another network, loss, optimiser or schedule: trained again, its first "
@@ -215,9 +237,9 @@ class Checkpoint:
         self._require_sequel()
         return None
 
-    def _require_repeatable_streams(self) -> None:
-        epoch = int(self._start.epoch)
-        for stream in self._streams:
+    def _require_repeatable_streams(self, epochs: int) -> None:
+        first = int(self._start.epoch)
+        for stream, epoch in product(self._streams, range(first, first + min(epochs, 2))):
             if not self._processes.least(stream.repeats(epoch)):
                 raise CheckpointError(
                     f"{stream.name}({epoch}) gives other batches each time, so a checkpoint could "

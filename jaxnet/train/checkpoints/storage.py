@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
+from jaxnet.core.columns import Columns
 from jaxnet.core.trees import Tree, find, is_array, refill
 from jaxnet.core.validate import printable
 from jaxnet.train.checkpoints.disk import local_path, write_atomically
@@ -65,6 +66,13 @@ def columns_note(tree: Tree) -> dict[str, np.ndarray]:
     return {f"{NOTES}columns": as_text(columns)} if any(columns) else {}
 
 
+def stored_columns(contents: Contents) -> list[Columns]:
+    """The inverse of `columns_note`."""
+    note = contents.arrays.get(f"{NOTES}columns")
+    runs = [] if note is None else json.loads(note.tobytes())
+    return [tuple((place, tuple(names)) for place, names in run) for run in runs]
+
+
 def as_text(value: Any) -> np.ndarray:
     """`value` as a note: the bytes of its JSON."""
     return np.frombuffer(json.dumps(value).encode(), np.uint8)
@@ -89,9 +97,10 @@ def unflatten(contents: Contents, like: T, source: object) -> T:
     wanted = _named(like)
     held = {name for name in contents.arrays if not name.startswith(NOTES)}
     inside = {f"params/{name}": leaf for name, leaf in wanted.items()}
+    inside = {"params": like} if jax.tree_util.all_leaves([like]) else inside
     if inside.keys() & held and not wanted.keys() & held:
         contents = replace(contents, arrays=contents.arrays | _eval_params(contents.arrays))
-        wanted, held = inside, {name for name in held if name.startswith("params/")}
+        wanted, held = inside, set(filter(_is_parameter, held))
     if missing := [name for name in wanted if name not in held]:
         raise CheckpointError(f"{source} lacks {_some(missing)}; it holds {_some(sorted(held))}")
     if extra := sorted(held - wanted.keys()):
@@ -109,13 +118,8 @@ def tree_digest(tree: Tree) -> np.ndarray:
 
 
 def _with_columns(tree: Tree, contents: Contents) -> Tree:
-    note = contents.arrays.get(f"{NOTES}columns")
-    saved = iter([] if note is None else json.loads(note.tobytes()))
-
-    def named(node: Run) -> Run:
-        return replace(node, columns=tuple((at, tuple(names)) for at, names in next(saved, ())))
-
-    return _map_runs(named, tree)
+    saved = iter(stored_columns(contents))
+    return _map_runs(lambda run: replace(run, columns=next(saved, ())), tree)
 
 
 def _map_runs(f: Callable[[Run], Run], tree: Tree) -> Tree:
@@ -127,10 +131,14 @@ def _map_runs(f: Callable[[Run], Run], tree: Tree) -> Tree:
 
 def _eval_params(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """A stored run's `eval_params`, under the names of its parameters."""
-    params = {n.removeprefix("params/"): a for n, a in arrays.items() if n.startswith("params/")}
+    params = {n.removeprefix("params"): a for n, a in arrays.items() if _is_parameter(n)}
     state = {n: a for n, a in arrays.items() if n.startswith("opt_state/")}
     found = evaluation_params(states_by_name(state, params), params)
-    return {f"params/{name}": np.asarray(array) for name, array in found.items()}
+    return {f"params{name}": np.asarray(array) for name, array in found.items()}
+
+
+def _is_parameter(name: str) -> bool:
+    return name.partition("/")[0] == "params"
 
 
 def _named(tree: Tree) -> dict[str, Any]:

@@ -44,10 +44,10 @@ def open_data(
     require_rereadable(name, data)
     if callable(data):
         return Stream(name, data, epoch, check, columns, processes)
-    require_columns(name, found := columns_of(data), columns)
+    columns = require_columns(name, columns_of(data), columns)
     data = as_batch(name, data)
     model.inputs(name, data)
-    source = Arrays(name, data, columns or found)
+    source = Arrays(name, data, columns)
     require_mask_for(mode, source.count)
     if source.fits:
         check(name, data)

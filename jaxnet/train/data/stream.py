@@ -109,8 +109,14 @@ class Stream(Source):
             weight += weigh(batch)
             if size >= WEIGHED_BYTES or len(ahead) == WEIGHED_STEPS:
                 break
+        mean_weight = self._processes.ratio(weight, count)
+        if not mean_weight and (size >= WEIGHED_BYTES or len(ahead) == WEIGHED_STEPS):
+            raise ValueError(
+                f"{self.name}: the weights are all 0 in an epoch's first {len(ahead)} batches, "
+                "expected some above 0 to scale the steps by; shuffle the stream, or drop those"
+            )
         held = (ahead.popleft() for _ in range(len(ahead)))
-        return itertools.chain(held, batches), self._processes.ratio(weight, count)
+        return itertools.chain(held, batches), mean_weight
 
     def _pieces(
         self, epoch: int, batches: Iterator[Batch], obstacle: Callable[[Batch], str | None]
@@ -186,10 +192,9 @@ class Stream(Source):
         if not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
             raise TypeError(f"{called} gave a {type(batches).__name__}, expected batches")
         for step, batch in enumerate(batches):
-            require_columns(
-                where := f"batch {step} of {called}", found := columns_of(batch), self.columns
-            )
-            batch, self.columns = as_batch(where, batch), self.columns or found
+            where = f"batch {step} of {called}"
+            self.columns = require_columns(where, columns_of(batch), self.columns)
+            batch = as_batch(where, batch)
             leaves = jax.tree.leaves(batch)
             if not all(getattr(leaf, "shape", None) for leaf in leaves) or not leaves:
                 count_examples(where, batch)
