@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-import chex  # type: ignore[import-untyped]
+import chex  # type: ignore[import-untyped, unused-ignore]
 import jax
 import jax.numpy as jnp
 import numpy as np

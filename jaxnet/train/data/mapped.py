@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import chex  # type: ignore[import-untyped]
+import chex  # type: ignore[import-untyped, unused-ignore]
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
