@@ -31,11 +31,12 @@ def require_columns(name: str, found: Columns, known: Columns, anywhere: bool = 
     may match one `anywhere`, if its place is a guess. Numbers say nothing of a column, unless the
     same ones come in another order.
     """
+    by_place = dict(known)
     for place, names in found:
-        if (anywhere or place not in dict(known)) and names in dict(known).values():
+        if (anywhere or place not in by_place) and names in by_place.values():
             continue
         related = (theirs for _, theirs in known if not set(names).isdisjoint(theirs))
-        expected = dict(known).get(place) or next(related, names)
+        expected = by_place.get(place) or next(related, names)
         are_named = all(any(isinstance(a, str) for a in side) for side in (names, expected))
         if names != expected and (are_named or set(names) == set(expected)):
             raise ValueError(
@@ -44,7 +45,7 @@ def require_columns(name: str, found: Columns, known: Columns, anywhere: bool = 
                     f"{_difference(names, expected)}. To use other columns on purpose, pass arrays"
                 )
             )
-    return (*known, *(frame for frame in found if frame[0] not in dict(known)))
+    return (*known, *(frame for frame in found if frame[0] not in by_place))
 
 
 def _names(frame: Any) -> Names:

@@ -19,7 +19,7 @@ from jaxnet.fast.conv import TiledConv
 from jaxnet.fast.costs import SWAPPED_ENTRY
 from jaxnet.fast.images import needs_images, with_image_twins
 from jaxnet.fast.pixels import BATCH_LAST, CHANNELS_LAST, Use
-from jaxnet.fast.table import facts
+from jaxnet.fast.table import facts, is_sequence_model
 from jaxnet.fast.twins import with_fused_head, with_twins
 
 LONGEST_SIDE = 1024
@@ -107,9 +107,7 @@ def _for_images(
         return net
     usual = with_image_twins(net, Use(CHANNELS_LAST, trains))
     # A mask goes by the first two axes, so those must stay where they are.
-    may_be_masked = mode.mask is not None or any(
-        facts(part).on_sequences for part in walk(net).values()
-    )
+    may_be_masked = mode.mask is not None or is_sequence_model(net)
     if may_be_masked or not images or min(a.shape[0] for a in images) * share < FEWEST_IMAGES:
         return usual
     turned = with_image_twins(net, Use(BATCH_LAST, trains))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxnet.core.chain import Chain
-from jaxnet.core.layer import Layer
+from jaxnet.core.layer import Layer, walk
 from jaxnet.fast.attention import BlockedAttend
 from jaxnet.fast.conv import TiledConv
 from jaxnet.fast.gelu import ErfGelu
@@ -124,3 +124,8 @@ SERIAL = (Chain, branches.Residual, tied.Tied, sequences.Padded)
 def facts(thing: object) -> Facts:
     """What is known of a layer or a loss, which is nothing unless its class is in the table."""
     return TABLE.get(type(thing), Facts())
+
+
+def is_sequence_model(net: Layer) -> bool:
+    """Whether any layer of `net` is known to work on sequences."""
+    return any(facts(part).on_sequences for part in walk(net).values())

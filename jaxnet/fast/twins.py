@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from jaxnet.core.container import StandIn
-from jaxnet.core.layer import Layer, Mode, Params, walk
+from jaxnet.core.layer import Layer, Mode, Params
 from jaxnet.core.loss import Loss
 from jaxnet.core.trees import Tree, is_array
 from jaxnet.fast.head import FEWEST_CLASSES, FEWEST_ROWS, FusedHead
 from jaxnet.fast.recurrent import HoistedLstm
-from jaxnet.fast.table import SERIAL, facts
+from jaxnet.fast.table import SERIAL, facts, is_sequence_model
 from jaxnet.layers.branches import Residual
 from jaxnet.layers.dense import Dense
 from jaxnet.layers.losses import SoftmaxCrossEntropy
@@ -22,7 +22,7 @@ from jaxnet.layers.sequences import Embedding
 
 def with_twins(net: Layer, x: Tree) -> Layer:
     """A network with the same function, parameters and state. Only a sequence model changes."""
-    if not any(facts(part).on_sequences for part in walk(net).values()):
+    if not is_sequence_model(net):
         return net
     return _twinned(net, tokens=max(map(np.size, jax.tree.leaves(x))))
 

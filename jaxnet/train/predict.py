@@ -1,6 +1,7 @@
 """Outputs for a whole data set, a batch at a time."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -97,7 +98,7 @@ def _outputs(
 
     def shapes_for(count: int) -> Tree:
         call = net if isinstance(net, Layer) else lambda params, x, _: net(params, x)
-        some = Mode(mode.key, mode.state, mode.train, specs(mode.mask, count))
+        some = replace(mode, mask=specs(mode.mask, count))
         return jax.eval_shape(partial(call, params), specs(x, count), some)
 
     axes, like = _axes_of_examples(shapes_for, size)

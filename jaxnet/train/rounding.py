@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnet.core.trees import Tree, cast_like, float_info, is_inexact, refill, widen
+from jaxnet.core.trees import Tree, cast_like, float_info, is_inexact, refill
 
 _EXPONENT = 0x7F800000
 """The bits of a float32 that give the power of two below it."""
@@ -21,13 +21,8 @@ def has_half(tree: Tree) -> bool:
     return any(map(_is_half, jax.tree.leaves(tree)))
 
 
-def widened(tree: Tree) -> Tree:
-    """`tree` with those leaves in float32."""
-    return jax.tree.map(lambda leaf: widen(leaf) if _is_half(leaf) else leaf, tree)
-
-
 def rounded_like(key: Array, tree: Tree, like: Tree) -> Tree:
-    """The inverse of `widened`, without bias. A value that its dtype holds stays as it is."""
+    """The inverse of `widen_floats`, without bias. A value that its dtype holds stays as it is."""
     pairs = enumerate(zip(jax.tree.leaves(tree), jax.tree.leaves(like), strict=True))
     leaves = (
         _rounded(jax.random.fold_in(key, place), new, old.dtype)

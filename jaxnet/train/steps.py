@@ -13,7 +13,7 @@ from jaxnet.core.batches import count_rows, scan_batches, slice_rows
 from jaxnet.core.frozen import freeze, thaw
 from jaxnet.core.layer import Mode, Params, child_key
 from jaxnet.core.programs.jitted import Jitted, specs
-from jaxnet.core.trees import Tree, all_finite, cast_like, is_inexact, mismatch, widen
+from jaxnet.core.trees import Tree, all_finite, cast_like, is_inexact, mismatch, widen, widen_floats
 from jaxnet.core.validate import count_examples
 from jaxnet.objective import Batch
 from jaxnet.train import optimizers
@@ -21,7 +21,7 @@ from jaxnet.train.data.shuffle import epoch_order
 from jaxnet.train.devices.mesh import split_rows
 from jaxnet.train.metrics import Tally
 from jaxnet.train.models import Model, Outcome
-from jaxnet.train.rounding import has_half, rounded_like, widened
+from jaxnet.train.rounding import has_half, rounded_like
 from jaxnet.train.run import Run
 from jaxnet.train.sizes import EVALUATED_TOGETHER
 
@@ -102,7 +102,7 @@ def update(plan: Plan, run: Run, batch: Batch, mean_weight: Any = None) -> tuple
         )
     batch, mode = split_rows(batch), step_mode(run)
     model, is_half = plan.model, plan.version > 2 and has_half(run.params)
-    widest = widened if is_half else lambda tree: tree
+    widest = widen_floats if is_half else lambda tree: tree
 
     def counted(params: Params, outcome: Outcome, grads: Params) -> tuple[Array, Params]:
         if mean_weight is None or outcome.weight is None:
@@ -118,7 +118,7 @@ def update(plan: Plan, run: Run, batch: Batch, mean_weight: Any = None) -> tuple
     outcome, grads = model.backpropagate(run.params, batch, mode)
     if optimizers.wants_each_example(run.opt_state):
         grads = _gradient_of_each_example(model, run.params, batch, mode, outcome.weight)
-    before, (value, grads) = (run.opt_state, run.params), counted(run.params, outcome, grads)
+    value, grads = counted(run.params, outcome, grads)
     opt_state, params = run.opt_state, widest(run.params)
     if is_half:  # a state that the optimiser itself keeps in half precision stays so
         opt_state = cast_like(opt_state, jax.eval_shape(fresh_state, params))
@@ -127,7 +127,7 @@ def update(plan: Plan, run: Run, batch: Batch, mean_weight: Any = None) -> tuple
     )
     if is_half:
         key = jax.random.fold_in(child_key(run.key, "rounding"), run.step)
-        opt_state, params = rounded_like(key, (opt_state, params), before)
+        opt_state, params = rounded_like(key, (opt_state, params), (run.opt_state, run.params))
     loss, state, tally, _ = outcome
     state = cast_like(state, run.state)
     if optimizers.skips_non_finite(run.opt_state):  # then the batch leaves no other mark either

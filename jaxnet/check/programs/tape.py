@@ -172,9 +172,8 @@ class Tape:
                 gradients = None
                 with optional("reverse mode for some operations"):
                     gradients = pull(step.operation, step.arrays, live, received)
-                gradients = gradients or list(
-                    map(self.noise, live)
-                )  # what lies before still counts
+                if not gradients:  # what lies before still counts
+                    gradients = list(map(self.noise, live))
                 _added(cotangents, step.operands, gradients)
                 if keep:
                     step.gradients = gradients

@@ -21,7 +21,9 @@ _WRAPPERS = (os.path.join("_src", "custom_derivatives.py"), os.path.join("equino
 """Files that wrap a user's function in one of theirs, whose name says nothing."""
 
 _JAX, _JAXNET = Path(jax.__file__).parent, Path(__file__).parents[2]
-_PLUMBING = tuple(f"{p}{os.sep}" for p in (_JAX, _JAXNET / "check", _JAXNET / "core" / "programs"))
+_PLUMBING = tuple(
+    f"{folder}{os.sep}" for folder in (_JAX, _JAXNET / "check", _JAXNET / "core" / "programs")
+)
 _JAXS_MATHS = re.compile(r"jax.(_src.(lax|nn|numpy|scipy)|experimental)\b")
 _LIBRARIES = tuple(sysconfig.get_path(kind) for kind in ("purelib", "platlib", "stdlib"))
 

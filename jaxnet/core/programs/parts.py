@@ -150,7 +150,7 @@ def apply(equation: Equation, operands: Sequence[Any]) -> list[Any]:
 
 def as_call(equation: Equation, program: Jaxpr) -> Equation:
     """A plain call of `program` in place of an equation."""
-    inner = program.jaxpr  # a rule's names its static arguments too, on which a call would trip
+    inner = program.jaxpr  # a rule's debug info also names its static arguments, which a call lacks
     inner = inner.replace(debug_info=inner.debug_info.with_unknown_names())
     program = program.replace(jaxpr=inner)
     return equation.replace(primitive=p.closed_call_p, params={"call_jaxpr": program})

@@ -25,7 +25,7 @@ EXPLAINED_TOGETHER = 256
 class DataCheck:
     """Refuses data of a form that a model cannot take, and targets that its loss cannot.
 
-    The inputs are not searched for NaN here. Compiled code screens each batch as it uses it.
+    The inputs are not searched for NaN here. Compiled code screens them on the device.
     """
 
     def __init__(self, model: Model) -> None:

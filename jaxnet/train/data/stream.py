@@ -101,16 +101,16 @@ class Stream(Source):
     ) -> tuple[Iterator[Batch], float]:
         """The same batches, and the mean weight of an example among the first, which are held."""
         ahead: deque[Batch] = deque()
-        size, weight, count = 0, 0.0, 0
+        size, weight, count, is_full = 0, 0.0, 0, False
         for batch in batches:
             count += count_examples(self.name, batch)
             ahead.append(batch := jax.tree.map(np.array, batch))  # a loader may reuse its memory
             size += sum(leaf.nbytes for leaf in jax.tree.leaves(batch))
             weight += weigh(batch)
-            if size >= WEIGHED_BYTES or len(ahead) == WEIGHED_STEPS:
+            if is_full := size >= WEIGHED_BYTES or len(ahead) == WEIGHED_STEPS:
                 break
         mean_weight = self._processes.ratio(weight, count)
-        if not mean_weight and (size >= WEIGHED_BYTES or len(ahead) == WEIGHED_STEPS):
+        if not mean_weight and is_full:
             raise ValueError(
                 f"{self.name}: the weights are all 0 in an epoch's first {len(ahead)} batches, "
                 "expected some above 0 to scale the steps by; shuffle the stream, or drop those"
