@@ -1,28 +1,32 @@
 """From a function, its rule and a point to the rows of a report. Every check comes here."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxnet.check.access.compiled import Subject
-from jaxnet.check.access.layout import Leaf, Vector
-from jaxnet.check.access.point import Point, point_as_run, widest_point
+from jaxnet.check.access.adapters import Arrays, size_of
+from jaxnet.check.access.compiled import DOUBLE, Subject
+from jaxnet.check.access.layout import Leaf
+from jaxnet.check.access.site import Site, site_as_run
+from jaxnet.check.access.widest import widest
 from jaxnet.check.attempts import Refusal, optional
+from jaxnet.check.bulk import gradients as in_bulk
+from jaxnet.check.bulk.questions import Questions
 from jaxnet.check.finite import births_in_gradient, births_in_results
+from jaxnet.check.ladders import Ladders
+from jaxnet.check.programs import jaxprs, loops
 from jaxnet.check.reports import tolerances
-from jaxnet.check.reports.hints import hint
 from jaxnet.check.reports.report import Row
-from jaxnet.check.reports.rows import Answer, of_formula, of_run, row_of
-from jaxnet.check.verdicts import cotangents, solvers
-from jaxnet.check.verdicts.as_run import AsRun
-from jaxnet.check.verdicts.cotangents import Cotangent
-from jaxnet.check.verdicts.formula import Formula
-from jaxnet.check.verdicts.gradients import Gradients
-from jaxnet.check.verdicts.values import disagreement
+from jaxnet.check.reports.rows import Answer, row_of
+from jaxnet.check.slopes import precision
+from jaxnet.check.verdicts import cotangents, solvers, values
+from jaxnet.check.verdicts.cotangents import Plan
+from jaxnet.check.verdicts.formula import SINGLY
+from jaxnet.core.programs.primitives import Trait
 from jaxnet.core.progress import progress_bar
 from jaxnet.core.trees import Tree, is_traced
 from jaxnet.core.validate import require_number
@@ -30,8 +34,8 @@ from jaxnet.core.validate import require_number
 PATIENCE = 2.0
 """After this many seconds, long work shows its progress."""
 
-REPEATS = 3
-"""How often the function is called again to see that it gives the same values."""
+SECOND_OPINION = 256
+"""A leaf of up to so many entries that does not pass in bulk is measured entry by entry."""
 
 
 def check(
@@ -55,79 +59,119 @@ def check(
         raise TypeError("a check needs values, but got tracers: call it outside jit, vmap and grad")
     if rtol is not None:
         require_number("rtol", rtol, least=0)
-    if not any(np.size(leaf) for leaf in jax.tree.leaves(args)):
+    if not any(map(size_of, jax.tree.leaves(args))):
         return [Row("inconclusive", name, hint=_NO_FLOATS)]
     with np.errstate(all="ignore"):
-        as_run = point_as_run(subject, args, fixed)
-        if obstacle := _obstacle(as_run):
+        # The function must have values here, to a precision that can be measured.
+        as_run = site_as_run(subject, args, fixed)
+        if obstacle := values.obstacle(as_run):
             return [Row("inconclusive", name, hint=obstacle)]
-        outputs = as_run.compiled.outputs
-        usual = np.ones(outputs.size) if received is None else outputs.pack(received, dual=True)
-        _rehearse(as_run.weighted(usual))
-        wide = widest_point(as_run, args)
-        if words := disagreement(as_run, wide):
+        as_run = _with_measured_precision(as_run)
+        if obstacle := values.randomness(as_run):
+            return [Row("inconclusive", name, hint=obstacle)]
+
+        # The rule must run, and whatever else stands for the function must give its values.
+        rng, is_large = np.random.default_rng(seed), not _suits_ladders(as_run)
+        real = received and as_run.compiled.outputs.reals(as_run.on, received, dual=True)
+        plan = cotangents.plan(as_run, real, rng)
+        _rehearse(as_run, plan.tried[0].values)
+        wide = widest(as_run, args, thrifty=is_large)
+        if words := values.disagreement(as_run, wide):
             return [Row("wrong", name, leaf="output", hint=words)]
 
-        rng = np.random.default_rng(seed)
-        main, tried = _cotangents(as_run, None if received is None else usual, rng)
-        gradients = Gradients(as_run, wide, rng).weighted(main.values)
-        hints = partial(hint, batch_size=batch_size) if explain else lambda _: ""
-
-        def rows(leaves: list[Leaf], rtol: float) -> list[Row]:
-            with progress_bar(
-                f"checking {name}, cotangent", len(tried), explain, PATIENCE
-            ) as report:
-                answers = _answers(replace(gradients, rtol=rtol), leaves, tried, main, report)
-                return [row_of(name, leaf, answers[leaf], hints) for leaf in leaves]
-
-        leaves = [leaf for leaf in as_run.compiled.inputs.leaves if len(leaf.entries)]
-        found = dict(zip(leaves, rows(leaves, rtol or 0), strict=True))
-        if solvers.samples(wide.compiled.function):
-            found = {leaf: tolerances.of_sampler(row) for leaf, row in found.items()}
-        if rtol is None:
-            found |= tolerances.of_solver(found, gradients, rows)
-        else:
-            found = {leaf: tolerances.within(row, rtol) for leaf, row in found.items()}
-        return [
-            _with_birthplace(row, gradients.as_run) if explain else row for row in found.values()
-        ]
+        # Each leaf's gradient must be right, in the formula and as it is run.
+        with progress_bar(f"checking {name}, cotangent", len(plan.tried), explain, PATIENCE) as bar:
+            judge = _Judge(name, as_run, wide, plan, rng, batch_size, explain, bar)
+            rows = judge.rows(rtol)
+        return [_with_birthplace(row, as_run, plan.main.values) if explain else row for row in rows]
 
 
-def _cotangents(
-    point: Point, received: Vector | None, rng: np.random.Generator
-) -> tuple[Cotangent, list[Cotangent]]:
-    """The cotangent under which a rule must be shown right, and all that it is tried with."""
-    main = cotangents.mixed(point, rng)
-    tried = [main, *cotangents.others(point, main)]
-    if received is None or not received.any():
-        return main, tried
-    real = cotangents.sendable("as received", point, received)
-    # A solver may rely on what its program sends, as for a singular system.
-    return (real, [real]) if solvers.solves_adjoint(point.compiled) else (main, [real, *tried])
+@dataclass(frozen=True, eq=False)
+class _Judge:
+    """Sends each leaf to the instrument that suits it: ladders, or whole arrays in bulk."""
+
+    name: str
+    as_run: Site
+    wide: Site
+    plan: Plan
+    rng: np.random.Generator
+    batch_size: int | None
+    explain: bool
+    report: Callable[..., None]
+
+    def rows(self, rtol: float | None) -> list[Row]:
+        leaves = [leaf for leaf in self.as_run.compiled.inputs.leaves if leaf.size]
+        rows = self._in_bulk([leaf for leaf in leaves if not self._suits_ladders(leaf)], rtol or 0)
+        doubts = [a for a, row in rows.items() if row.fails and a.size <= SECOND_OPINION]
+        closer = [a for a in leaves if a not in rows or (a in doubts and self.as_run.is_small)]
+        for leaf, row in self._by_ladders(closer, rtol).items():
+            if leaf not in rows or _overrules(row, rows[leaf]):
+                rows[leaf] = row
+        return [rows[a] if rtol is None else tolerances.within(rows[a], rtol) for a in leaves]
+
+    def _suits_ladders(self, leaf: Leaf) -> bool:
+        """With neither autodiff nor float64, ladders would have to measure every entry."""
+        wide = self.wide
+        is_fine = leaf.size <= SINGLY or wide.eps == DOUBLE or wide.compiled.autodiff
+        return _suits_ladders(self.as_run) and bool(is_fine)
+
+    def _in_bulk(self, leaves: list[Leaf], rtol: float) -> dict[Leaf, Row]:
+        if not leaves:
+            return {}
+        main, others = self.plan.main, [c for c in self.plan.tried if c is not self.plan.main]
+        tick = partial(self.report, 0, main.name)
+        gradients = in_bulk.Gradients(self.as_run, self.wide, main, self.rng, rtol, tick)
+        return self._rows(Questions(gradients, others, self.batch_size).answers(leaves))
+
+    def _by_ladders(self, leaves: list[Leaf], rtol: float | None) -> dict[Leaf, Row]:
+        def rows(leaves: list[Leaf], rtol: float) -> dict[Leaf, Row]:
+            return self._rows(self._ladders.answers(leaves, rtol, self.report)) if leaves else {}
+
+        found = rows(leaves, rtol or 0)
+        if rtol is None and any(row.verdict == "wrong" for row in found.values()):
+            found |= tolerances.of_solver(found, self._ladders.gradients, rows)
+        return found
+
+    @cached_property
+    def _ladders(self) -> Ladders:
+        return Ladders(self.as_run, self.wide, self.plan, self.rng, self.batch_size)
+
+    def _rows(self, answers: dict[Leaf, list[Answer]]) -> dict[Leaf, Row]:
+        return {leaf: row_of(self.name, leaf, answers[leaf], self.explain) for leaf in answers}
 
 
-def _obstacle(point: Point) -> str:
-    """Why no gradient can be judged here, if so."""
-    if not len(point.y):
-        return "there is nothing to check: no output is a float"
-    if np.isnan(point.x).any():
-        return "the input holds NaN. Check at a finite point"
-    if np.isnan(point.y).any() or not np.isfinite(point.y).any():
-        return "the function's value is NaN or infinite here. Check at a point inside its domain"
-    if not all(np.array_equal(point.output(point.x), point.y) for _ in range(REPEATS)):
-        return (
-            "the function gives different values on each call. Fix its random key or seed, and "
-            "choose deterministic kernels"
-        )
-    return ""
+def _suits_ladders(site: Site) -> bool:
+    """Whether it is small, or a solver or a sampler, whose slopes only ladders can judge."""
+    function = site.compiled.function
+    return site.is_small or loops.iterates(function.jaxpr) or solvers.samples(function)
 
 
-def _rehearse(point: Point) -> None:
+def _overrules(close: Row, bulk: Row) -> bool:
+    """Whether a row by ladders says more than one in bulk: a pass must be finer than the fault."""
+    if bulk.verdict != "wrong" or close.verdict == "wrong":
+        return close.verdict != "inconclusive"
+    return close.verdict == "ok" and close.resolution < bulk.error * close.scale
+
+
+def _with_measured_precision(site: Site) -> Site:
+    """A trace shows the dtypes that it computes in, and its autodiff what they cost.
+
+    Kernels, foreign code and code without a trace must be measured, and so must the twin of a
+    reference, which may be finer.
+    """
+    jaxpr = site.compiled.function.jaxpr
+    is_known = jaxpr and not jaxprs.holds(jaxpr, Trait.RAW_BUFFERS | Trait.KERNEL)
+    if is_known and not site.compiled.subject.reference:
+        return site
+    return replace(site, eps=precision.measured(site))
+
+
+def _rehearse(site: Site, cotangent: Arrays) -> None:
     """Run the rule. If it raises whatever the cotangent, that is the user's to see as it is."""
     refusals = []
-    for cotangent in (point.cotangent, 0 * point.cotangent):
+    for factor in 1.0, 0.0:
         try:
-            point.gradient(point.compiled.rule, None, cotangent)
+            site.gradient(site.compiled.rule, cotangents.times(site.on, cotangent, factor))
             return
         except Refusal as refusal:
             refusals.append(refusal)
@@ -136,77 +180,26 @@ def _rehearse(point: Point) -> None:
     raise refusals[0]
 
 
-def _with_birthplace(row: Row, point: Point) -> Row:
+def _with_birthplace(row: Row, site: Site, cotangent: Arrays) -> Row:
     """A row whose gradient is not finite, with the line at which that was born."""
-    compiled, rule = point.compiled, point.compiled.rule
+    compiled, rule = site.compiled, site.compiled.rule
     if row.index is None or np.isfinite(row.hand) or not (rule and rule.jaxpr):
         return row
-    subject, args = compiled.subject, compiled.tree(compiled.inputs.unpack(point.x))
-    dy = compiled.outputs.unpack(point.cotangent, dual=True)
+    subject, args, dy = (
+        compiled.subject,
+        compiled.tree(site.arguments()),
+        site.cotangents(cotangent),
+    )
     with optional("the birthplace of a NaN"):
         if subject.primal:  # JAX differentiates it, so the forward line is known
             births = births_in_gradient(
-                lambda a: subject.function(a, point.fixed), args, cotangents=dy
+                lambda a: subject.function(a, site.fixed), args, cotangents=dy
             )
         else:
-            births = births_in_results(lambda a: subject.pullback(a, point.fixed, dy), args)
+            births = births_in_results(lambda a: subject.pullback(a, site.fixed, dy), args)
         for first in births:
             return replace(row, hint=f"{row.hint}. It is born in {first.rule}: {first.hint}")
     return row
-
-
-def _answers(
-    start: Gradients,
-    leaves: list[Leaf],
-    tried: list[Cotangent],
-    main: Cotangent,
-    report: Callable[..., None],
-) -> dict[Leaf, list[Answer]]:
-    """Each leaf's answers, up to the first that is final."""
-    answers: dict[Leaf, list[Answer]] = {leaf: [] for leaf in leaves}
-    for done, cotangent in enumerate(tried):
-        start = replace(start, tick=partial(report, done, cotangent.name))
-        try:
-            for leaf, answer in _ask(start, leaves, cotangent, cotangent is main):
-                answers[leaf].append(answer)
-        except Refusal as error:
-            refusal = (
-                f"the rule raised under the cotangent “{cotangent.name}” or a variant: {error}"
-            )
-            for leaf in leaves:
-                answers[leaf].append(Answer(Row("inconclusive", "", hint=refusal)))
-        leaves = [leaf for leaf in leaves if not any(answer.is_final for answer in answers[leaf])]
-    return answers
-
-
-def _ask(
-    start: Gradients, leaves: list[Leaf], cotangent: Cotangent, thorough: bool
-) -> Iterator[tuple[Leaf, Answer]]:
-    """Both questions under one cotangent. Only the main one need show that a formula is right."""
-    if not leaves:
-        return
-    formula = Formula(start.weighted(cotangent.values))
-    sound = []
-    for leaf in leaves:
-        finding = (
-            formula.judge(leaf, thorough) if thorough or not formula.is_plainly_right else None
-        )
-        if finding and (thorough or finding.verdict != "inconclusive"):
-            yield leaf, of_formula(cotangent.name, formula, leaf, finding, thorough)
-        sound += [leaf] * (not finding or finding.verdict == "ok")
-
-    gradients = formula.gradients
-    variants: list[cotangents.Variant | None] = [None]
-    if thorough:
-        # A solver's tolerance may be absolute, and out of reach at another scale.
-        scaled = not solvers.solves_adjoint(gradients.as_run.compiled)
-        variants += cotangents.variants(gradients.as_run, gradients.scale, gradients.rng, scaled)
-    for variant in variants:
-        run = AsRun(formula, variant)
-        for leaf in list(sound):
-            yield leaf, (answer := of_run(cotangent.name, run, leaf, thorough))
-            if answer.row.verdict == "wrong":
-                sound.remove(leaf)
 
 
 _NO_FLOATS = (

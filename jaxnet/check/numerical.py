@@ -12,8 +12,10 @@ from jax import Array, lax
 
 from jaxnet.check.access.compiled import Function, Program, jit_if_faithful, settings
 from jaxnet.check.access.layout import Leaf, Vector
-from jaxnet.check.access.point import Point, point_as_run, widest_point
+from jaxnet.check.access.point import Point, point_of
 from jaxnet.check.access.pullbacks import as_called, reverse_mode, scalar_function
+from jaxnet.check.access.site import site_as_run
+from jaxnet.check.access.widest import widest
 from jaxnet.check.attempts import public
 from jaxnet.check.engine import PATIENCE
 from jaxnet.check.programs import jaxprs
@@ -159,13 +161,15 @@ def _adaptive(function: Function, floats: Tree, sides: int) -> NumericalEstimate
         raise TypeError(
             "choosing steps needs values: under jit or vmap, give numerical_grad an eps"
         )
-    with np.errstate(all="ignore"):
-        as_run = point_as_run(reverse_mode(function), floats, None)
-        point = widest_point(as_run, floats, with_rule=False)
+    with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):
+        as_run = site_as_run(reverse_mode(function), floats, None)
+        point = point_of(widest(as_run, floats, with_rule=False))
         inputs = point.compiled.inputs
         with settings(point.compiled.wide), _progress(floats) as report:
             arguments = point.compiled.tree(inputs.unpack(point.x))
-            if (promoted := point.compiled.function).jaxpr and point is not as_run:
+            if (
+                promoted := point.compiled.function
+            ).jaxpr and point.compiled is not as_run.compiled:
                 function = partial(_first_result, promoted)
             evaluate = partial(_evaluator(function, arguments), jax.tree.leaves(arguments))
             results = np.zeros((3, inputs.size))

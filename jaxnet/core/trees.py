@@ -106,11 +106,13 @@ def combine(taken: Tree, others: Tree) -> Tree:
     return jax.tree.map(lambda a, b: b if a is None else a, taken, others, is_leaf=_is_none)
 
 
-def gradients_for(name: str, gradients: Tree, tree: Tree) -> list[Any]:
+def gradients_for(
+    name: str, gradients: Tree, tree: Tree, is_float: Callable[[Any], bool] = is_inexact
+) -> list[Any]:
     """The gradient of each float leaf of `tree`. `gradients` may hold anything for the others."""
     given = dict(jax.tree.leaves_with_path(gradients))
     places = dict(jax.tree.leaves_with_path(tree, is_leaf=_is_none))
-    floats = {path: leaf for path, leaf in places.items() if is_inexact(leaf)}
+    floats = {path: leaf for path, leaf in places.items() if is_float(leaf)}
     if given.keys() - places.keys() or any(
         path not in given or np.shape(given[path]) != np.shape(leaf)
         for path, leaf in floats.items()

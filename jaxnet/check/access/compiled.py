@@ -1,8 +1,8 @@
 """A function, its gradient rule and autodiff's gradient, compiled for one precision."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxnet.check.access.layout import Layout
+from jaxnet.check.access.adapters import SMALL, adapter_of, is_float, is_tensor, size_of
+from jaxnet.check.access.layout import Layout, Leaf
 from jaxnet.check.attempts import Refusal, optional, skip
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.programs.promotion import at_least, promote
 from jaxnet.check.programs.running import afresh, fresh_jaxpr, jitted, runner
 from jaxnet.core.programs.primitives import Jaxpr
-from jaxnet.core.trees import Tree, cast_like, float_info, is_inexact, on_device, partition
+from jaxnet.core.trees import Tree, cast_like, float_info, on_device, partition
 
 Function: TypeAlias = Callable[[Tree, Tree], Tree]
 """`(args, fixed) -> output`, where `args` is a tree of floats and `fixed` is not differentiated."""
@@ -25,7 +26,7 @@ Function: TypeAlias = Callable[[Tree, Tree], Tree]
 Pullback: TypeAlias = Callable[[Tree, Tree, list[Any]], list[Any]]
 """`(args, fixed, cotangents) -> gradients`, with an array for each float leaf of either side."""
 
-SINGLE, DOUBLE = (float(np.finfo(dtype).eps) for dtype in (np.float32, np.float64))
+BRAIN, SINGLE, DOUBLE = (float(float_info(t).eps) for t in (jnp.bfloat16, np.float32, np.float64))
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,6 @@ class Subject:
 def settings(wide: bool) -> AbstractContextManager[Any]:
     """The JAX settings that a check runs under. The user's return when the block ends."""
     stack = ExitStack()
-    stack.enter_context(jax.default_matmul_precision("highest"))
     stack.enter_context(jax.debug_nans(False))
     stack.enter_context(jax.debug_infs(False))
     if wide:
@@ -80,14 +80,17 @@ def widened(tree: Tree, floor: Any = np.float64) -> Tree:
     """The tree with no float narrower than `floor`."""
 
     def widen(leaf: Any) -> Any:
-        array = np.asarray(leaf)  # a cast on the device would compile a program for each shape
-        array = array.astype(at_least(array.dtype, floor))
+        on = adapter_of(leaf)
+        dtype = at_least(on.dtype(leaf), floor)
+        if is_tensor(leaf) or (isinstance(leaf, jax.Array) and size_of(leaf) > SMALL):
+            return on.cast(leaf, dtype)
+        array = np.asarray(leaf).astype(dtype)  # on the device, each shape would be compiled
         if not isinstance(leaf, jax.Array):
             return array
         return jax.device_put(array, leaf.sharding if leaf.committed else None)
 
     with settings(wide=floor == np.float64):
-        return jax.tree.map(lambda leaf: widen(leaf) if is_inexact(leaf) else leaf, tree)
+        return jax.tree.map(lambda leaf: widen(leaf) if is_float(leaf) else leaf, tree)
 
 
 def jit_if_faithful(
@@ -98,7 +101,7 @@ def jit_if_faithful(
     NumPy and PyTorch code cannot be traced, and a trace would freeze a function that draws its own
     random numbers. Any other cause may be `reported`. A real fault raises again in the call.
     """
-    if not is_narrowed(example):
+    if not (any(map(is_tensor, jax.tree.leaves(example))) or is_narrowed(example)):
         try:
             (run, jaxpr), (again, _) = jitted(function, *example), fresh_jaxpr(function, *example)
             if jaxprs.same_constants(jaxpr, again):
@@ -112,14 +115,18 @@ def jit_if_faithful(
 
 @dataclass(frozen=True)
 class Program:
-    """A function on lists of arrays, its trace if it has one, and whether it needs float64."""
+    """A function on lists of arrays, and its trace if it has one.
+
+    If it is `wide` it needs float64, and if `trusted` its matmuls run at full precision.
+    """
 
     function: Callable[..., Tree]
     jaxpr: Jaxpr | None
     wide: bool
+    trusted: bool = False
 
     def __call__(self, *args: Any) -> Tree:
-        with settings(self.wide):
+        with settings(self.wide), _precision(self.trusted):
             return jax.block_until_ready(self.function(*args))
 
     def promoted(self) -> "Program":
@@ -142,7 +149,7 @@ class Compiled:
         self.args, self.fixed, self.inputs = args, fixed, Layout(args)
         self._kinds = [_kind(leaf) for leaf in jax.tree.leaves(args)]
         with settings(wide):
-            self._example = (self.inputs.unpack(self.inputs.pack(jax.tree.leaves(args))), fixed)
+            self._example = list(map(_example, self.inputs.leaves)), fixed
         self._widenings: dict[Any, Widened] = {}
 
     @cached_property
@@ -173,7 +180,8 @@ class Compiled:
     def autodiff(self) -> Program | None:
         """The gradient of the function with its custom rules taken out, or of the reference."""
         if self.subject.reference and not self.trusted:
-            return Compiled(self.subject, self.args, self.fixed, self.wide, True).autodiff
+            twin = replace(self.subject, function=self.subject.reference, reference=None)
+            return Compiled(twin, self.args, self.fixed, self.wide).autodiff
         if self.subject.reference_pullback:
             return self._tried(
                 "the reference's gradient",
@@ -226,9 +234,9 @@ class Compiled:
         return self.inputs.structure.unflatten(typed)
 
     def _program(self, function: Callable[..., Tree], *more: Any) -> Program:
-        with settings(self.wide):
+        with settings(self.wide), _precision(self.trusted):
             found = jit_if_faithful(function, *self._example, *more, reported=not self.trusted)
-        return Program(*found, self.wide)
+        return Program(*found, self.wide, self.trusted)
 
     def _gradient_program(self, pullback: Any) -> Program:
         jaxpr = self.function.jaxpr
@@ -247,10 +255,10 @@ class Compiled:
 
     def _ones(self) -> list[Any]:
         with settings(self.wide):
-            return self.outputs.unpack(np.ones(self.outputs.size))
+            return list(map(_ones, self.outputs.leaves))
 
     def _on_leaves(self, function: Function) -> Callable[..., Tree]:
-        return lambda leaves, fixed: partition(function(self.tree(leaves), fixed))[0]
+        return lambda leaves, fixed: partition(function(self.tree(leaves), fixed), is_float)[0]
 
 
 class Widened(Compiled):
@@ -263,13 +271,34 @@ class Widened(Compiled):
 
     @cached_property
     def function(self) -> Program:
-        return self.source.function.promoted()
+        return self._widened(self.source.function)
 
     @cached_property
     def rule(self) -> Program | None:
-        return self._tried(
-            "the rule in a wider dtype", lambda: self.source.rule and self.source.rule.promoted()
-        )
+        return self._tried("the rule in a wider dtype", lambda: self._widened(self.source.rule))
+
+    def _widened(self, program: Any) -> Any:
+        """What was traced in float32 runs as it is, unless promotion refuses its foreign code."""
+        promoted = program.promoted()
+        return promoted if self.wide else program
+
+
+def _precision(trusted: bool) -> AbstractContextManager[Any]:
+    return jax.default_matmul_precision("highest") if trusted else nullcontext()
+
+
+def _example(leaf: Leaf) -> Any:
+    """A leaf as the programs will get it: never weakly typed, and from the host if it is small."""
+    on = adapter_of(leaf.like)
+    if is_tensor(leaf.like) or (leaf.size > SMALL and not getattr(leaf.like, "weak_type", False)):
+        return leaf.like
+    return on.placed(np.array(leaf.like), leaf.like)
+
+
+def _ones(leaf: Leaf) -> Any:
+    on = adapter_of(leaf.like)
+    ones = on.xp.ones_like(leaf.like) if leaf.size > SMALL else np.ones(leaf.shape, leaf.dtype)
+    return on.placed(ones, leaf.like)
 
 
 def _as_types(args: Tree, types: list[Any]) -> list[Any]:
@@ -281,4 +310,4 @@ def _kind(leaf: Any) -> Callable[[Any], Any]:
     """How to hand code that runs untraced the kind of array that its user gave it."""
     if isinstance(leaf, jax.Array):
         return on_device
-    return lambda array: array if isinstance(array, jax.Array) else np.array(array)
+    return lambda array: np.array(array) if isinstance(array, np.ndarray | np.generic) else array

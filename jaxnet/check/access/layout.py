@@ -1,4 +1,4 @@
-"""The float leaves of a pytree as one real vector, which is how the checker sees everything."""
+"""The float leaves of a pytree as real arrays, and those of a small one as one vector."""
 
 import math
 from collections.abc import Sequence
@@ -10,25 +10,47 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxnet.check.access.adapters import NUMPY, Adapter, Array, Arrays, adapter_of
 from jaxnet.core.trees import Tree, float_info
 
 Vector: TypeAlias = NDArray[Any]
 Path: TypeAlias = tuple[Any, ...]
 
+SAMPLE = 4096
+"""The size of a usual entry is taken from about this many."""
+
 
 @dataclass(frozen=True, eq=False)
 class Leaf:
-    """Where one array lies in the vector. A complex number takes two places."""
+    """One array among the others, whose entries are numbered in turn. A complex one takes two.
 
+    Attributes:
+        number: Its place among the leaves.
+        path: Its path in the tree.
+        shape: Its shape.
+        dtype: Its dtype.
+        span: The numbers of its entries.
+        like: An example of it, which says what kind of array it is, and where it lies.
+    """
+
+    number: int
     path: Path
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     span: slice
-    sharding: Any  # how it is spread over a mesh, or None
+    like: Any
 
     @property
     def is_complex(self) -> bool:
         return self.dtype.kind == "c"
+
+    @property
+    def real_dtype(self) -> np.dtype[Any]:
+        return np.finfo(self.dtype).dtype if self.is_complex else self.dtype
+
+    @property
+    def size(self) -> int:
+        return int(self.span.stop - self.span.start)
 
     @property
     def entries(self) -> Vector:
@@ -42,56 +64,70 @@ class Leaf:
 
 
 class Layout:
-    """Converts between arrays and their vector, whose dtype holds every one of them exactly.
+    """Converts between the user's arrays, real ones, and a vector that holds them all exactly.
 
     JAX pairs a complex gradient with a change as Re(g·dx), so gradients and cotangents are
     `dual`: they are conjugated on the way, and the pairing becomes a plain dot product.
     """
 
     def __init__(self, tree: Tree) -> None:
-        found = jax.tree.leaves_with_path(tree)
+        paths, likes = [path for path, _ in jax.tree.leaves_with_path(tree)], jax.tree.leaves(tree)
         self.structure: Any = jax.tree.structure(tree)
-        dtypes = [np.dtype(getattr(leaf, "dtype", type(leaf))) for _, leaf in found]
-        shapes = [np.shape(leaf) for _, leaf in found]
+        dtypes = [adapter_of(like).dtype(like) for like in likes]
+        shapes = [tuple(np.shape(like)) for like in likes]
         sizes = [math.prod(s) * (1 + (d.kind == "c")) for s, d in zip(shapes, dtypes, strict=True)]
-        self.leaves = [
-            Leaf(path, shape, dtype, slice(end - size, end), _sharding(leaf))
-            for (path, leaf), shape, dtype, size, end in zip(
-                found, shapes, dtypes, sizes, accumulate(sizes), strict=True
-            )
-        ]
+        spans = [slice(end - n, end) for n, end in zip(sizes, accumulate(sizes), strict=True)]
+        self.leaves = list(map(Leaf, range(len(likes)), paths, shapes, dtypes, spans, likes))
         self.size = sum(sizes)
         double = any(float_info(dtype).bits == 64 for dtype in dtypes)
         self.dtype = np.dtype(np.float64 if double else np.float32)
 
-    def pack(self, arrays: Sequence[Any], *, dual: bool = False) -> Vector:
-        """The vector of some arrays shaped like the leaves. Dual vectors are float64."""
+    def reals(self, on: Adapter, arrays: Sequence[Array], *, dual: bool = False) -> Arrays:
+        """Arrays shaped like the leaves as real ones. A complex leaf gets a last axis of two."""
+        reals = []
+        for leaf, array in zip(self.leaves, map(on.take, arrays), strict=True):
+            if tuple(array.shape) != leaf.shape:
+                raise ValueError(f"an array has shape {tuple(array.shape)}, expected {leaf.shape}")
+            if leaf.is_complex or on.dtype(array).kind == "c":
+                array = on.compute(_parts, array, both=leaf.is_complex, dual=dual)
+            reals.append(array)
+        return reals
+
+    def arrays(self, on: Adapter, reals: Sequence[Array], *, dual: bool = False) -> Arrays:
+        """The inverse, with each array rounded to its leaf's dtype and placed like it."""
+        arrays = []
+        for leaf, array in zip(self.leaves, self.rounded_arrays(on, reals), strict=True):
+            array = on.compute(_complex, array, dual=dual) if leaf.is_complex else array
+            arrays.append(adapter_of(leaf.like).placed(array, leaf.like))
+        return arrays
+
+    def rounded_arrays(self, on: Adapter, reals: Sequence[Array]) -> Arrays:
+        """Real arrays, each in its leaf's precision."""
+        return [
+            a if on.dtype(a) == leaf.real_dtype else on.compute(_cast, a, dtype=leaf.real_dtype)
+            for leaf, a in zip(self.leaves, reals, strict=True)
+        ]
+
+    def vector(self, reals: Sequence[Array], *, dual: bool = False) -> Vector:
+        """Real arrays as one vector on the host. Dual vectors are float64."""
         dtype = np.dtype(np.float64) if dual else self.dtype
-        parts = []
-        for leaf, array in zip(self.leaves, arrays, strict=True):
-            if leaf.is_complex:
-                part = np.asarray(array, np.result_type(dtype, np.complex64)).ravel()
-                parts.append((part.conj() if dual else part).view(dtype))
-            else:
-                parts.append(np.asarray(array).real.astype(dtype, copy=False).ravel())
+        parts = [adapter_of(a).to_host(a).astype(dtype, copy=False).ravel() for a in reals]
         return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, dtype), *parts])
 
-    def unpack(self, vector: Vector, *, dual: bool = False) -> list[Any]:
-        """The arrays of a vector, each rounded to its own dtype."""
-        arrays = []
-        for leaf in self.leaves:
-            part = vector[leaf.span]
-            if leaf.is_complex:
-                part = part[::2] + (-1j if dual else 1j) * part[1::2]
-            array = part.astype(leaf.dtype, copy=False).reshape(leaf.shape)
-            arrays.append(jax.device_put(array, leaf.sharding) if leaf.sharding else array)
-        return arrays
+    def pack(self, arrays: Sequence[Array], *, dual: bool = False) -> Vector:
+        """The vector of some arrays shaped like the leaves."""
+        return self.vector(self.reals(NUMPY, arrays, dual=dual), dual=dual)
+
+    def unpack(self, vector: Vector, *, dual: bool = False) -> Arrays:
+        """The inverse."""
+        reals = [vector[a.span].reshape(a.shape + (2,) * a.is_complex) for a in self.leaves]
+        return self.arrays(NUMPY, reals, dual=dual)
 
     def rounded(self, vector: Vector) -> Vector:
         """The nearest vector that the leaves' dtypes can hold."""
         if all(leaf.dtype == self.dtype for leaf in self.leaves):
             return vector.astype(self.dtype, copy=False)
-        return self.pack(self.unpack(vector))
+        return self.vector(self.rounded_arrays(NUMPY, [vector[a.span] for a in self.leaves]))
 
     def leaf_at(self, entry: int) -> Leaf:
         """The leaf that holds a position."""
@@ -129,6 +165,16 @@ def rms(vector: Vector) -> float:
     return length(vector) / math.sqrt(max(len(vector), 1))
 
 
-def _sharding(leaf: Any) -> Any:
-    sharding = getattr(leaf, "sharding", None)
-    return sharding if isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh) else None
+def _cast(on: Adapter, array: Array, dtype: Any) -> Array:
+    return on.cast(array, dtype)
+
+
+def _parts(on: Adapter, array: Array, both: bool, dual: bool) -> Array:
+    if not both:
+        return on.xp.real(array)
+    array = array + 0j
+    return on.xp.stack([array.real, -array.imag if dual else array.imag], axis=-1)
+
+
+def _complex(on: Adapter, parts: Array, dual: bool) -> Array:
+    return on.xp.asarray(parts[..., 0] + (-1j if dual else 1j) * parts[..., 1])

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnet.check.access import pytorch
+from jaxnet.check.access.adapters import is_float, is_tensor
 from jaxnet.check.access.compiled import Function, Subject, is_narrowed, jit_if_faithful
 from jaxnet.check.attempts import users_code
 from jaxnet.core.trees import (
@@ -134,22 +135,23 @@ def of_pair(
     reference: Callable[..., Tree] | None,
 ) -> Task:
     """A function and `backward(dy, *args)`, on arrays or on tensors."""
-    floats, others = partition(pytorch.to_arrays(args))
+    floats, others = partition(pytorch.detached(args), is_float)
+    like = floats
 
     def arguments(floats: Tree) -> Tree:
-        return pytorch.to_tensors(combine(floats, others), args)
+        return combine(pytorch.copied(floats, like), others)
 
     def on_floats(f: Callable[..., Tree]) -> Function:
-        return lambda floats, _: pytorch.to_arrays(f(*arguments(floats)))
+        return lambda floats, _: pytorch.copied(f(*arguments(floats)))
 
     def turned(array: Any) -> Any:
         """A private copy, with complex numbers in the convention of the code that gets it."""
-        return np.conj(array) if pytorch.has_tensors(args) else array + 0
+        return array.conj().clone() if is_tensor(array) else array + 0
 
     def pullback(floats: Tree, _: Tree, cotangents: list[Any]) -> list[Any]:
-        y = pytorch.float_part(forward(*arguments(floats)))
-        dy = pytorch.to_tensors(refill(y, map(turned, cotangents)), y)
-        given = pytorch.to_arrays(backward(dy, *arguments(floats)))
+        y = partition(function(floats, None), is_float)[0]
+        dy = pytorch.copied(refill(y, map(turned, cotangents)), y)
+        given = pytorch.copied(backward(dy, *arguments(floats)))
         is_bare = not isinstance(given, tuple | list) or (len(args) == 1 and len(given) != 1)
         given = (given,) if is_bare else tuple(given)
         for i, (part, gradient) in enumerate(zip_longest(floats, given[: len(args)])):
@@ -159,7 +161,9 @@ def of_pair(
                     "one; close over a setting that has none"
                 )
         given += (None,) * (len(args) - len(given))
-        return [turned(g) for g in gradients_for("backward", given, combine(floats, others))]
+        return [
+            turned(g) for g in gradients_for("backward", given, combine(floats, others), is_float)
+        ]
 
     function = on_floats(forward)
     subject = Subject(function, pullback, reference and on_floats(reference))
@@ -190,6 +194,8 @@ def scalar_function(f: Callable[[Tree], Any], others: Tree) -> Function:
 
 def as_called(function: Function, floats: Tree) -> Tree:
     """The arguments in the dtypes that the function computes in: JAX's, unless it is NumPy code."""
+    if pytorch.has_tensors(floats):
+        return floats
     arrays = on_device(floats)
     if jit_if_faithful(function, arrays, None)[1] is None:
         return floats

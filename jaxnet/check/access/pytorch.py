@@ -1,79 +1,48 @@
-"""PyTorch code as functions of NumPy arrays. It runs only if the user has imported torch."""
+"""Calling PyTorch code and pulling back through it. It runs only if the user has imported torch."""
 
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
+from jaxnet.check.access.adapters import is_float, is_tensor
 from jaxnet.check.access.compiled import Function, Pullback, Subject
-from jaxnet.core.trees import Tree, combine, is_array, is_inexact, partition
-
-
-def is_tensor(leaf: object) -> bool:
-    """Whether `leaf` is a PyTorch tensor."""
-    return "torch" in sys.modules and isinstance(leaf, sys.modules["torch"].Tensor)
+from jaxnet.core.trees import Tree, combine, partition
 
 
 def has_tensors(tree: Tree) -> bool:
-    """Whether any leaf is one."""
+    """Whether any leaf is a tensor."""
     return any(map(is_tensor, jax.tree.leaves(tree)))
 
 
-def float_part(tree: Tree) -> Tree:
-    """The tree with only its float tensors and arrays."""
-    return partition(
-        _plain(tree), lambda leaf: _is_float(leaf) if is_tensor(leaf) else is_inexact(leaf)
-    )[0]
+def copied(tree: Tree, like: Tree = None) -> Tree:
+    """The tree with a copy of each float tensor, outside any graph, that nobody else will change.
 
+    A copy has the strides of its twin in `like`, if that is given.
+    """
 
-def to_arrays(tree: Tree) -> Tree:
-    """The tree with each float tensor as an array of the same dtype."""
+    def copy(leaf: Any, twin: Any) -> Any:
+        if not (is_tensor(leaf) and is_float(leaf)):
+            return leaf
+        leaf = leaf.detach().to_dense()
+        return leaf.clone() if like is None else _copy_like(leaf, twin)
 
-    def array(tensor: Any) -> Any:
-        if tensor.is_complex() and tensor.element_size() < 8:
-            raise TypeError(f"a tensor has dtype {tensor.dtype}, expected one that NumPy can hold")
-        tensor = tensor.detach().to_dense()
-        if _is_half(tensor.dtype):
-            return tensor.float().numpy(force=True).astype(jnp.dtype(str(tensor.dtype)[6:]))
-        return tensor.numpy(force=True).copy()
-
-    return jax.tree.map(lambda leaf: array(leaf) if _is_float(leaf) else leaf, _plain(tree))
-
-
-def to_tensors(arrays: Tree, like: Tree) -> Tree:
-    """The inverse, for a tree shaped like `like`."""
-    return jax.tree.map(
-        lambda a, b: to_tensor(a, b) if _is_float(b) and is_array(a) else a, arrays, like
-    )
-
-
-def to_tensor(array: Any, like: Any) -> Any:
-    """A tensor on the device of `like`, and with its strides if the shapes are the same."""
-    torch, array = sys.modules["torch"], np.asarray(array)
-    dtype = getattr(torch, array.dtype.name)
-    values = torch.from_numpy(np.array(array, np.float32 if _is_half(dtype) else None))
-    if like.layout != torch.strided:
-        raise TypeError(f"a tensor has the layout {like.layout}, expected a dense one")
-    if array.shape != tuple(like.shape):
-        return values.to(like.device, dtype)
-    return torch.empty_like(like, dtype=dtype).copy_(values)
+    tree = _plain(tree)
+    return jax.tree.map(copy, tree, tree if like is None else like)
 
 
 class Autograd:
     """What `torch.autograd` does for the tensors among `args` that require a gradient.
 
     Attributes:
-        floats: Those tensors, as arrays.
+        floats: Those tensors, outside the graph.
         fixed: The other float tensors, which are widened with them.
     """
 
     def __init__(self, args: tuple[Tree, ...]) -> None:
-        tensors, self._others = partition(args, _is_float)
-        self._like = partition(tensors, lambda tensor: tensor.requires_grad)
-        self.floats, self.fixed = to_arrays(self._like)
+        tensors, self._others = partition(args, lambda leaf: is_tensor(leaf) and is_float(leaf))
+        self.floats, self.fixed = detached(partition(tensors, lambda a: a.requires_grad))
 
     def subject(self, f: Callable[..., Tree], reference: Callable[..., Tree] | None) -> Subject:
         """`f` and its backward pass, for the outputs that require a gradient."""
@@ -89,7 +58,7 @@ class Autograd:
         )
 
     def _function(self, f: Callable[..., Tree]) -> Function:
-        return lambda floats, fixed: to_arrays(self._run(f, floats, fixed)[1])
+        return lambda floats, fixed: copied(self._run(f, floats, fixed)[1])
 
     def _pullback(
         self, f: Callable[..., Tree], view: Any = lambda dy: dy, uses: int = 1
@@ -101,28 +70,51 @@ class Autograd:
             for _ in range(uses):
                 inputs, outputs = map(jax.tree.leaves, self._run(f, floats, fixed))
                 weights = weights or [
-                    view(to_tensor(dy.conj(), y).to(y.dtype))
+                    view(sys.modules["torch"].empty_like(y).copy_(dy.conj()))
                     for dy, y in zip(cotangents, outputs, strict=True)
                 ]
                 gradients = _gradients(outputs, inputs, weights)
-            return [dx.conj() for dx in to_arrays(gradients)]
+            return list(copied([dx.conj() for dx in gradients]))
 
         return pullback
 
     def _run(self, f: Callable[..., Tree], floats: Tree, fixed: Tree) -> tuple[Tree, Tree]:
         torch = sys.modules["torch"]
-        inputs, constants = to_tensors((floats, fixed), self._like)
-        pairs = zip(jax.tree.leaves(inputs), jax.tree.leaves(self._like[0]), strict=True)
+        pairs = zip(jax.tree.leaves(floats), jax.tree.leaves(self.floats), strict=True)
         if isinstance(f, torch.nn.Module):
             f = _with_own_weights(
                 f, [new.real.dtype for new, old in pairs if new.dtype != old.dtype]
             )
         with torch.enable_grad():
+            inputs = jax.tree.map(lambda tensor: tensor.detach().requires_grad_(), floats)
             # A function may change its arguments in place, which a leaf of the graph forbids.
-            copies = jax.tree.map(lambda tensor: tensor.requires_grad_().clone(), inputs)
-            outputs = _plain(f(*combine(combine(copies, constants), self._others)))
+            copies = jax.tree.map(_copy_like, (inputs, fixed), (self.floats, self.fixed))
+            outputs = _plain(f(*combine(combine(*copies), self._others)))
             outputs = partition(outputs, lambda y: is_tensor(y) and y.requires_grad)[0]
             return inputs, jax.tree.map(lambda y: y.to_dense(), outputs)
+
+
+def detached(tree: Tree) -> Tree:
+    """The tree with its tensors outside the graph. They share their memory with the user's."""
+
+    def detach(tensor: Any) -> Any:
+        if tensor.layout != sys.modules["torch"].strided:
+            raise TypeError(f"a tensor has the layout {tensor.layout}, expected a dense one")
+        return tensor.detach()
+
+    return jax.tree.map(lambda leaf: detach(leaf) if is_tensor(leaf) else leaf, tree)
+
+
+def _copy_like(tensor: Any, like: Any) -> Any:
+    """A copy with the strides of `like`, gaps included, unless its entries share memory."""
+    reach = 1
+    for stride, length in sorted(zip(like.stride(), like.shape, strict=True)):
+        if length > 1 and stride < reach:
+            return sys.modules["torch"].empty_like(like, dtype=tensor.dtype).copy_(tensor)
+        reach += stride * max(length - 1, 0)
+    if reach <= like.numel():
+        return tensor.new_empty_strided(like.shape, like.stride()).copy_(tensor)
+    return tensor.new_zeros(reach).as_strided(like.shape, like.stride()).copy_(tensor)
 
 
 def _with_own_weights(module: Any, widened: list[Any]) -> Callable[..., Tree]:
@@ -167,15 +159,6 @@ def gradient_of(f: Callable[..., Tree], weight: Callable[[int, Any], Any]) -> Ca
 def _gradients(outputs: list[Any], inputs: list[Any], weights: list[Any], **options: bool) -> Any:
     grad = sys.modules["torch"].autograd.grad
     return list(grad(outputs, inputs, weights, materialize_grads=True, **options))
-
-
-def _is_half(dtype: Any) -> bool:
-    """Whether it must pass through float32, since PyTorch cannot hand bfloat16 to NumPy."""
-    return bool(dtype.is_floating_point and dtype.itemsize < 4)
-
-
-def _is_float(leaf: Any) -> bool:
-    return is_tensor(leaf) and (leaf.is_floating_point() or leaf.is_complex())
 
 
 def _plain(tree: Tree) -> Tree:

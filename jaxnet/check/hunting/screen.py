@@ -10,12 +10,14 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxnet.check.access.compiled import Compiled, settings, widened
 from jaxnet.check.access.layout import Layout, Vector, length
-from jaxnet.check.access.point import Point, point_in, widest_point
+from jaxnet.check.access.point import Point
+from jaxnet.check.access.site import site_in
+from jaxnet.check.access.widest import widest
 from jaxnet.check.attempts import Refusal
 from jaxnet.check.programs.running import fresh_jaxpr, runner
 from jaxnet.check.slopes.probes import probes
 from jaxnet.check.verdicts import cotangents
-from jaxnet.check.verdicts.gradients import slack
+from jaxnet.check.verdicts.rooms import slack
 from jaxnet.core.trees import Tree, float_info
 
 DIFFERENCE_ROUNDINGS = 16
@@ -46,7 +48,7 @@ class Screen:
         if not np.isfinite(hand[np.isfinite(x)]).all():
             return "suspect"
 
-        point, step = Point(self.compiled, fixed, x, y, cotangent), self._eps**0.4
+        point, step = Point(self.compiled, fixed, x, y, cotangent, self._eps), self._eps**0.4
         share = max(slack(self.compiled.eps), self._eps**0.3 / 4)
         for leaf in inputs.leaves:
             entries = leaf.entries[point.sizes[leaf.span] > 0]
@@ -109,18 +111,14 @@ def _fused(compiled: Compiled) -> _Evaluator | None:
 
 def _separate(compiled: Compiled) -> _Evaluator:
     """The same by separate calls, in whatever dtype the function allows."""
-    as_run = point_in(compiled, compiled.args, compiled.fixed)
-    wide = widest_point(as_run, compiled.args, with_rule=False).compiled
+    as_run = site_in(compiled, compiled.args, compiled.fixed)
+    wide = widest(as_run, compiled.args, with_rule=False).compiled
+    like = compiled.outputs.vector(as_run.y)
 
     def run(x: Vector, wide_x: Vector, fixed: Tree, cotangent: Vector) -> Any:
-        here = Point(compiled, fixed, x, as_run.y, cotangent)
-        there = Point(
-            wide,
-            widened(fixed, wide.inputs.dtype) if wide is not compiled else fixed,
-            x,
-            as_run.y,
-            cotangent,
-        )
+        here = Point(compiled, fixed, x, like, cotangent, compiled.eps)
+        wide_fixed = widened(fixed, wide.inputs.dtype) if wide is not compiled else fixed
+        there = Point(wide, wide_fixed, x, like, cotangent, wide.eps)
         moved = there.output(wide.inputs.rounded(wide_x)).astype(float)
         if not np.array_equal(x, wide_x):
             return None, None, moved

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnet.check.access import pytorch
+from jaxnet.check.access.adapters import TORCH, is_tensor
 from jaxnet.core.trees import Tree, is_array, is_inexact
 
 
@@ -25,8 +25,8 @@ class _Text(str):
 
 
 def _source(leaf: Any) -> str:
-    if pytorch.is_tensor(leaf):
-        array = pytorch.to_arrays(leaf) if leaf.is_floating_point() else leaf.numpy(force=True)
+    if is_tensor(leaf):
+        array = TORCH.to_host(leaf)
         options = f"dtype={leaf.dtype}, device='{leaf.device}', requires_grad={leaf.requires_grad}"
         return f"torch.tensor({_values(array)}, {options})"
     if not is_array(leaf):

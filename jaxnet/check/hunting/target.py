@@ -12,9 +12,10 @@ import numpy as np
 from jax.tree_util import keystr
 
 from jaxnet.check.access import pytorch
+from jaxnet.check.access.adapters import NUMPY, TORCH, is_float, is_tensor
 from jaxnet.check.access.compiled import Subject
-from jaxnet.check.access.point import point_in
 from jaxnet.check.access.pullbacks import Task
+from jaxnet.check.access.site import site_in
 from jaxnet.check.attempts import Refusal, optional, skip, users_code
 from jaxnet.check.engine import check
 from jaxnet.check.hunting.screen import Screen
@@ -74,7 +75,7 @@ class Target:
     @cached_property
     def example(self) -> Arrays:
         """The arrays of the ordinary example."""
-        return [_to_array(leaf) for leaf in jax.tree.leaves(self.args) if varies(leaf)]
+        return [NUMPY.take(leaf) for leaf in jax.tree.leaves(self.args) if varies(leaf)]
 
     @property
     def labels(self) -> list[str]:
@@ -107,7 +108,7 @@ class Target:
                 subject, floats, fixed = self._new_tasks(arrays)[0]
 
                 def both_ways(floats: Tree) -> Any:
-                    outputs = filter(is_inexact, jax.tree.leaves(subject.function(floats, fixed)))
+                    outputs = filter(is_float, jax.tree.leaves(subject.function(floats, fixed)))
                     return subject.pullback(floats, fixed, [0 * y + 1 for y in outputs])
 
                 traced = fresh_jaxpr(both_ways, floats)[0] if self.programs else None
@@ -149,8 +150,8 @@ class Target:
                 try:
                     found = self._screens[compiled].look(floats, fixed, rng)
                 except Refusal:  # by the function, which raises again here, or else by its rule
-                    is_finite = np.isfinite(point_in(compiled, floats, fixed).y).all()
-                    found = "suspect" if is_finite else "outside"
+                    finite = site_in(compiled, floats, fixed).finite_outputs
+                    found = "suspect" if finite == compiled.outputs.size else "outside"
                 if found != "clear":
                     return found
             return "clear"
@@ -203,7 +204,7 @@ def varies(leaf: Any) -> bool:
         return not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) and (
             is_inexact(leaf) or leaf.dtype.kind in "biu"
         )
-    return pytorch.is_tensor(leaf) or isinstance(leaf, float | complex)
+    return is_tensor(leaf) or isinstance(leaf, float | complex)
 
 
 def _largest(jaxpr: Jaxpr) -> int:
@@ -211,14 +212,11 @@ def _largest(jaxpr: Jaxpr) -> int:
     return max((getattr(aval, "size", 0) for aval in results), default=0)
 
 
-def _to_array(leaf: Any) -> Any:
-    leaf = pytorch.to_arrays(leaf)
-    return leaf.numpy(force=True) if pytorch.is_tensor(leaf) else np.asarray(leaf)
-
-
 def _like(array: Any, leaf: Any) -> Any:
-    if pytorch.is_tensor(leaf):
-        return pytorch.to_tensor(array, leaf).requires_grad_(leaf.requires_grad)
+    if is_tensor(leaf):
+        tensor = TORCH.placed(array, leaf)
+        tensor = pytorch.copied(tensor, leaf) if tensor.shape == leaf.shape else tensor
+        return tensor.requires_grad_(leaf.requires_grad)
     if isinstance(leaf, jax.Array):
         return jnp.asarray(array)
     return array if is_array(leaf) or array.ndim else array.item()

@@ -11,8 +11,8 @@ from jaxnet.check.verdicts.as_run import AsRun
 from jaxnet.check.verdicts.finding import Finding
 from jaxnet.check.verdicts.formula import Formula
 
-SAMPLED = 8
-"""Without autodiff, the truth is measured at one entry for this many in the budget."""
+SAMPLED = 32
+"""Without autodiff, the truth is measured at no more entries than this."""
 
 
 class Evidence:
@@ -40,7 +40,7 @@ class Evidence:
             self.margin = room[self.entries - leaf.span.start]
         else:
             sample = gradients.rng.permutation(leaf.entries[gradients.wide.sizes[leaf.span] > 0])
-            self.entries = np.union1d(sample[: formula.budget // SAMPLED], [found.entry])
+            self.entries = np.union1d(sample[: min(SAMPLED, formula.budget // 8)], [found.entry])
             measured = [formula.examine(int(entry)).numeric for entry in self.entries]
             self.true, self.margin = np.nan_to_num(measured).T
         self.hand = self.values[self.entries - leaf.span.start]

@@ -4,7 +4,7 @@ Each hint is a hypothesis that is tested against the numbers, and offered only i
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -13,11 +13,13 @@ from jax.tree_util import keystr
 
 from jaxnet.check.access.compiled import settings, widened
 from jaxnet.check.access.layout import Vector, length
-from jaxnet.check.access.point import point_in
+from jaxnet.check.access.point import point_of
+from jaxnet.check.access.site import site_in
 from jaxnet.check.attempts import optional
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.programs.paths import with_cut
 from jaxnet.check.programs.running import jitted
+from jaxnet.check.reports import words
 from jaxnet.check.reports.evidence import Evidence
 from jaxnet.check.slopes.differences import Direction, Line
 from jaxnet.check.slopes.measure import CLEAR
@@ -29,7 +31,7 @@ MOST_PATHS = 300
 """A dropped term is looked for only in a function with at most this many equations."""
 
 
-def hint(evidence: Evidence, batch_size: int | None) -> str:
+def hint_for(evidence: Evidence, batch_size: int | None) -> str:
     """The first hypothesis that holds, in words."""
     tests: list[Callable[[Evidence], str]] = [
         *(_not_linear, _not_finite, _stopped, _at_kink, _precision_lost, _all_zero),
@@ -38,40 +40,32 @@ def hint(evidence: Evidence, batch_size: int | None) -> str:
     ]
     if evidence.finding.reason:
         return evidence.finding.reason
-    words = next(filter(None, (test(evidence) for test in tests)), "")
+    found = next(filter(None, (test(evidence) for test in tests)), "")
     formula, run = evidence.gradients.formula, evidence.run
-    if run and not run.variant and formula is not evidence.point and "precision" not in words:
-        start = f"the formula is right in {formula.x.dtype}, but not in {evidence.leaf.dtype}"
-        return f"{start}: {words}" if words else start
-    return words
+    if run and not run.variant and formula is not evidence.point and "precision" not in found:
+        return words.only_as_run(formula.x.dtype, evidence.leaf.dtype, found)
+    return found
 
 
 def _not_linear(e: Evidence) -> str:
     if not (e.run and (variant := e.run.variant)):
         return ""
     if variant.rule:
-        return f"the rule is right for a cotangent, but not when that one comes {variant.name}"
+        return words.handed_over(variant.name)
     weight, part = variant.terms[0]
     if all(np.array_equal(e.rule(c), e.gradients.hand[e.leaf.span]) for c in (part, 2 * part)):
-        return _IGNORED
+        return words.IGNORED
     how = "gives NaN or infinity" if not np.isfinite(e.values).all() else "goes wrong"
     if np.isfinite(e.values).all() and abs(e.finding.hand) < abs(e.finding.numeric.centre):
         how = "clips it" if 0 < weight < 1 else "loses it" if weight > 1 else how
-    return (
-        f"the rule is not linear in the cotangent: it is right for one, but {how} when that one "
-        f"comes {variant.name}"
-    )
+    return words.not_linear(how, variant.name)
 
 
 def _not_finite(e: Evidence) -> str:
     if math.isfinite(value := e.finding.hand):
         return ""
-    what = "NaN" if math.isnan(value) else "infinity"
-    if math.isfinite(e.formula.claimed[e.finding.entry]):
-        return (
-            f"the rule gives {what} in {e.leaf.dtype} but not in float64: an overflow or underflow"
-        )
-    return f"the rule gives {what} where the slope is finite: look for an overflow, 0/0 or 0·∞"
+    is_finite_wide = math.isfinite(e.formula.claimed[e.finding.entry])
+    return words.not_finite(value, e.leaf.dtype, is_finite_wide and e.gradients.formula.x.dtype)
 
 
 def _stopped(e: Evidence) -> str:
@@ -81,11 +75,11 @@ def _stopped(e: Evidence) -> str:
     unstopped = wide.compiled.differentiate(stops=False)
     if abs(wide.gradient(unstopped)[entry] - slope) < abs(e.finding.hand - slope) / CLEAR:
         return "a stop_gradient on the path hides part of the slope, from autodiff too"
-    return "autodiff agrees with the rule, but the function's own values do not"
+    return words.BLIND_AUTODIFF
 
 
 def _at_kink(e: Evidence) -> str:
-    exact = e.gradients.wide.compiled.eps < float_info(np.float16).eps  # or noise may pass for one
+    exact = e.gradients.wide.eps < float_info(np.float16).eps  # or noise may pass for one
     if e.finding.on_kink and exact and e.off.sum() == 1 and not e.run:
         return "this entry is on a kink, and the rule is outside the two one-sided slopes there"
     return ""
@@ -101,7 +95,7 @@ def _precision_lost(e: Evidence) -> str:
     if not (rule and rule.jaxpr):
         return ""
     with optional("a hint"):
-        exact = point_in(compiled, compiled.args, widened(as_run.fixed))
+        exact = point_of(site_in(compiled, compiled.args, widened(as_run.fixed)))
         unrounded = exact.gradient(compiled.rule, None, as_run.cotangent)[e.entries]
         if length(unrounded - e.true) < length(e.hand - e.true) / 4:
             dtype = max(
@@ -118,13 +112,13 @@ def _precision_lost(e: Evidence) -> str:
 def _all_zero(e: Evidence) -> str:
     if e.values.any():
         return ""
-    return "the rule gives only zeros: this gradient is dropped, or lost to overflow or saturation"
+    return words.ALL_ZERO
 
 
 def _cotangent_unused(e: Evidence) -> str:
     cotangent = e.point.cotangent
     if e.unchanged_by(-2 * cotangent):
-        return _IGNORED
+        return words.IGNORED
     if length(e.rule(-2 * cotangent) + 2 * e.values) > length(e.values) / 4:
         return "the rule is not linear in the cotangent: it clips it, squares it or drops its sign"
     for output in e.gradients.as_run.compiled.outputs.leaves if e.output is None else ():
@@ -147,44 +141,14 @@ def _factor(e: Evidence, batch_size: int | None) -> str:
     misses = np.abs(e.hand - factor * e.true) - doubt * np.abs(e.true)
     if (misses > e.margin * (1 + abs(factor)))[e.smooth].any():
         return ""
-
-    def near(value: float) -> bool:
-        return abs(factor - value) <= doubt * min(1, abs(value))
-
-    if near(-1):
-        return "the sign is flipped"
-    for n, name in _counts(e, batch_size):
-        if n > 1 and near(n):
-            return f"too large by a constant factor of {n}, which is {name}: a sum for a mean?"
-        if n > 1 and near(1 / n):
-            return f"too small by a constant factor of {n}, which is {name}: a mean for a sum?"
-    if clear.sum() < 2 and not (near(2) or near(0.5)):  # any one number is a multiple of another
-        return ""
-    digits = 3 + max(0, -math.floor(math.log10(abs(factor - 1))))
-    return f"off by a constant factor: the rule gives {factor:.{digits}g} times the true gradient"
-
-
-def _counts(e: Evidence, batch_size: int | None) -> Iterator[tuple[int, str]]:
-    """The numbers that a gradient may have been averaged over. A 2 could be anything."""
-    leaves = e.point.compiled.inputs.leaves + e.point.compiled.outputs.leaves
-    if batch_size:
-        yield batch_size, "the batch size"
-    for n in () if batch_size else sorted({a.shape[0] for a in leaves if a.shape} - {2}):
-        yield n, "the length of a leading axis (the batch size?)"
-    for n in {a.shape[i] // size for a in leaves for i, size in _aligned(e, a.shape)} - {2}:
-        yield n, "how many heads or rows share each entry"
-
-
-def _aligned(e: Evidence, shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
-    """The axes of `shape` along which the leaf may be broadcast or grouped, with its own length."""
-    padded = ((1,) * len(shape) + e.leaf.shape)[len(e.leaf.shape) :]
-    yield from ((i, n) for i, n in enumerate(padded) if 0 < n < shape[i] and shape[i] % n == 0)
+    counts = words.counts(e.leaf, e.point.compiled, batch_size)
+    return words.factor(factor, doubt, counts, several=clear.sum() > 1)
 
 
 def _not_summed(e: Evidence) -> str:
     if e.output is None or not (shape := e.output.shape):
         return ""
-    shared = list(_aligned(e, shape))
+    shared = list(words.aligned(e.leaf, shape))
     for along, groups in dict.fromkeys([*shared, (0, 1)]):
         places, size = np.indices(shape)[along].ravel(), shape[along] // groups
         for which, name in ((0, "first"), (size - 1, "last")) if size > 1 else ():
@@ -205,14 +169,14 @@ def _transposed(e: Evidence) -> str:
     if e.leaf.is_complex:
         flipped = e.is_true((e.values.reshape(-1, 2) * [1, -1]).ravel())
         return "the rule gives the complex conjugate" if flipped else ""
-    if len(shape) >= 2 and e.off.sum() > 1:
+    if sum(n > 1 for n in shape[-2:]) == 2 and e.off.sum() > 1:
         swapped = e.values.reshape(*shape[:-2], shape[-1], shape[-2]).swapaxes(-1, -2)
         if e.is_true(swapped.ravel()):
-            return "the gradient is transposed"
+            return words.TRANSPOSED
     if e.output and e.output.shape == shape and e.off.sum() > 1:
         wide = e.gradients.wide
         line = Line(wide, Direction(e.leaf.entries, wide.cotangent), e.formula.claimed)
-        step = wide.compiled.eps ** (1 / 3) * wide.typical(e.leaf)
+        step = wide.eps ** (1 / 3) * wide.typical(e.leaf)
         forward = (line.change(step)[0] - line.change(-step)[0]) / (2 * step)
         if length(forward - e.values) < length(e.hand - e.true) / CLEAR**2:
             return "a transpose is missing: the rule applies the Jacobian, not its transpose"
@@ -241,7 +205,7 @@ def _zeros(e: Evidence) -> str:
         return ""
     count = f"{e.off.sum()} of the {len(e.entries)} entries compared"
     if (np.abs(e.true) <= e.margin)[e.off].all():
-        return f"the true gradient is zero at {count}, and the rest are right: a missing mask?"
+        return words.mask(count)
     if e.hand[e.off].any():
         return "only this entry is off among those compared" if e.off.sum() == 1 else ""
     for shape in (e.leaf.shape, e.values.shape) if not e.leaf.is_complex else ():
@@ -255,8 +219,8 @@ def _zeros(e: Evidence) -> str:
                 if shape != e.leaf.shape:
                     start = f"entry {list(e.leaf.index(e.leaf.span.start + kept.max() + 1))} on"
                 other = ", or a case for inputs in that range" if in_order else ""
-                return f"the last block is all zeros, from {start}: is a remainder skipped{other}?"
-    return f"the rule gives zero at {count}, and the rest are right: a term or a case is missing"
+                return words.last_block(start, other)
+    return words.zeros(count)
 
 
 def _dropped_term(e: Evidence) -> str:
@@ -284,6 +248,3 @@ def _dropped_term(e: Evidence) -> str:
                     f"{what} at {names.user_frame([maker])}"
                 )
     return ""
-
-
-_IGNORED = "the cotangent is ignored: the rule gives the same for any incoming gradient"

@@ -2,25 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from jax.tree_util import keystr
 
 from jaxnet.check.access.layout import Leaf, Vector, length
+from jaxnet.check.attempts import Refusal
 from jaxnet.check.reports.evidence import Evidence
+from jaxnet.check.reports.hints import hint_for
 from jaxnet.check.reports.report import Row
 from jaxnet.check.verdicts.as_run import AsRun
-from jaxnet.check.verdicts.finding import Finding
+from jaxnet.check.verdicts.finding import HOPELESS, Finding
 from jaxnet.check.verdicts.formula import Formula
-from jaxnet.check.verdicts.table import severity
+from jaxnet.check.verdicts.table import decide, severity
 
 
 class Answer(NamedTuple):
-    """One question's answer for one leaf and cotangent, with what hints go by if it is wrong."""
+    """One question's answer for one leaf and cotangent, and how to find a hint if it is wrong."""
 
     row: Row
-    evidence: Evidence | None = None
+    hint: Callable[[], str] | None = None
 
     @property
     def is_final(self) -> bool:
@@ -29,14 +32,20 @@ class Answer(NamedTuple):
         return row.verdict == "wrong" or (row.index is not None and not np.isfinite(row.hand))
 
 
-def of_formula(cotangent: str, formula: Formula, leaf: Leaf, found: Finding, main: bool) -> Answer:
+def of_formula(
+    cotangent: str, formula: Formula, leaf: Leaf, found: Finding, main: bool, batch_size: int | None
+) -> Answer:
     """The answer to the first question."""
     error = float(np.nan_to_num(found.miss / formula.gradients.level[found.entry]))
     if found.verdict == "ok" and not main:
         return Answer(Row("ok", "", error=error, excuses=found.excuses))
     row = replace(_shown(cotangent, formula, leaf, found), formula=found.verdict)
     if found.verdict != "ok":
-        return Answer(row, Evidence(formula, leaf, found) if found.verdict == "wrong" else None)
+        return (
+            _of_fault(row, Evidence(formula, leaf, found), batch_size)
+            if found.verdict == "wrong"
+            else Answer(row)
+        )
     run = AsRun(formula)  # an ok row shows the rule as it is run, with the room that it has there
     room = run.compare(leaf).room[found.entry - leaf.span.start]
     row = _compared(row, run.hand[leaf.span], run.trusted[leaf.span])
@@ -44,37 +53,51 @@ def of_formula(cotangent: str, formula: Formula, leaf: Leaf, found: Finding, mai
     return Answer(replace(row, error=error, excuses=found.excuses, resolution=found.resolution))
 
 
-def of_run(cotangent: str, run: AsRun, leaf: Leaf, main: bool) -> Answer:
+def of_run(cotangent: str, run: AsRun, leaf: Leaf, main: bool, batch_size: int | None) -> Answer:
     """The answer to the second question."""
-    formula, (verdict, entry, room, error, excuses) = run.formula, run.compare(leaf)
-    if verdict == "ok":
+    formula, (witnesses, entry, room, error, excuses) = run.formula, run.compare(leaf)
+    if (verdict := decide(witnesses)) == "ok":
         # What one saturated output alone has lost says nothing of the leaf as a whole.
         is_lost = not main and "saturation" in excuses
         return Answer(Row("ok", "", error=0 if is_lost else error, excuses=excuses))
-    reason = "" if verdict == "wrong" else _HOPELESS
-    found = replace(formula.examine(entry), verdict=verdict, hand=run.hand[entry], reason=reason)
+    reason = "" if verdict == "wrong" else HOPELESS
+    found = replace(
+        formula.examine(entry), witnesses=witnesses, hand=run.hand[entry], reason=reason
+    )
     row = _shown(
         f"{cotangent}, {run.variant.name}" if run.variant else cotangent, formula, leaf, found
     )
     is_widest = formula.gradients.formula is formula.gradients.as_run and not run.variant
     row = replace(row, formula=verdict if is_widest else "ok", as_run=verdict, error=error)
     row = replace(row, bound=float(row.bound + room[entry - leaf.span.start]))
-    return Answer(row, Evidence(formula, leaf, found, run) if verdict == "wrong" else None)
+    return (
+        _of_fault(row, Evidence(formula, leaf, found, run), batch_size)
+        if verdict == "wrong"
+        else Answer(row)
+    )
 
 
-def row_of(rule: str, leaf: Leaf, answers: list[Answer], hint: Callable[[Evidence], str]) -> Row:
+def refused(cotangent: str, refusal: Refusal) -> Answer:
+    """The answer of a rule that raised."""
+    hint = f"the rule raised under the cotangent “{cotangent}” or a variant: {refusal}"
+    return Answer(Row("inconclusive", "", hint=hint))
+
+
+def row_of(rule: str, leaf: Leaf, answers: list[Answer], explain: bool) -> Row:
     """The row of the worst answer, or else of the main one with the worst error of all."""
-    row, evidence = max(answers, key=lambda a: (severity(a.row.verdict), a.row.index is not None))
+    row, hint = max(answers, key=lambda a: (severity(a.row.verdict), a.row.index is not None))
     row = replace(row, rule=rule, path=leaf.path, leaf=keystr(leaf.path))
-    if evidence:
-        row = replace(row, hint=hint(evidence), error=evidence.error)
-        return _compared(row, evidence.hand, evidence.true)
     if row.verdict != "ok":
-        return row
+        return replace(row, hint=hint()) if hint and explain else row
     error = max(answer.row.error for answer in answers)
     excuses = tuple(dict.fromkeys(name for answer in answers for name in answer.row.excuses))
     resolution = max(row.resolution, error * row.scale)
     return replace(row, as_run="ok", error=error, excuses=excuses, resolution=resolution)
+
+
+def _of_fault(row: Row, evidence: Evidence, batch_size: int | None) -> Answer:
+    row = _compared(replace(row, error=evidence.error), evidence.hand, evidence.true)
+    return Answer(row, partial(hint_for, evidence, batch_size))
 
 
 def _shown(cotangent: str, formula: Formula, leaf: Leaf, found: Finding) -> Row:
@@ -99,9 +122,3 @@ def _compared(row: Row, hand: Vector, true: Vector) -> Row:
         return row
     cosine = float((hand / (length(hand) or 1)) @ (true / size))
     return replace(row, cosine=cosine, norm_ratio=length(hand) / size)
-
-
-_HOPELESS = (
-    "the formula is right, but as it is run the rule is off by over a quarter. Rounding in this "
-    "dtype would spoil plain autodiff as much, so compute in a wider one"
-)

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from jaxnet.check.access.layout import Leaf
 from jaxnet.check.reports.report import Row, rounded_up
 from jaxnet.check.verdicts import solvers
 from jaxnet.check.verdicts.gradients import Gradients
+from jaxnet.check.verdicts.table import decide, held_to
 
 MARGIN = 8
 """How many jumps of its own slope a solver may be from the solution's. Each gains a share."""
@@ -24,7 +23,9 @@ GROSS = 0.5
 
 
 def of_solver(
-    rows: dict[Leaf, Row], gradients: Gradients, again: Callable[[list[Leaf], float], list[Row]]
+    rows: dict[Leaf, Row],
+    gradients: Gradients,
+    again: Callable[[list[Leaf], float], dict[Leaf, Row]],
 ) -> dict[Leaf, Row]:
     """New rows for the wrong ones that a solver's tolerance may explain.
 
@@ -46,7 +47,7 @@ def of_solver(
     near = [leaf for leaf in suspects if miss(leaf) <= limits[leaf]]
     return {
         leaf: _held_to(row, miss(leaf), min(MARGIN * jumps[leaf][0], LOOSEST))
-        for leaf, row in zip(near, again(near, GROSS), strict=True)
+        for leaf, row in again(near, GROSS).items()
         if row.verdict != "ok" or row.error <= limits[leaf]
     }
 
@@ -59,39 +60,29 @@ def _held_to(row: Row, miss: float, tolerance: float) -> Row:
     bound = max(resolution, abs(row.hand - row.numeric))
     row = replace(row, error=error, resolution=resolution, bound=bound)
     excuses = tuple("solver's tolerance" if name == "rtol" else name for name in row.excuses)
-    if row.error <= tolerance:
+    if (verdict := decide(held_to(GROSS, row.error, is_sharp=row.error <= tolerance))) == "ok":
         return replace(row, excuses=excuses)
     hint = (
         f"the program seems to iterate to a tolerance, and the rule agrees with it to "
         f"{row.error:.0e}, which may be that tolerance. Tighten it, or accept this "
         f"with rtol={rounded_up(2 * _share(row)):g}"
     )
-    return replace(row, verdict="inconclusive", formula="inconclusive", hint=hint, excuses=())
-
-
-def of_sampler(row: Row) -> Row:
-    """A sampler's row. Differences cannot convict a rule that autodiff does not accuse."""
-    if row.formula != "wrong" or abs(row.hand - row.autodiff) > row.bound or np.isnan(row.hand):
-        return row
-    hint = (
-        "the function draws samples by rejection. Their gradient is an implicit "
-        "reparameterisation, right on average, and not the slope at a fixed key that differences "
-        "measure. Check the rest with the samples held fixed"
-    )
-    return replace(row, verdict="inconclusive", formula="inconclusive", hint=hint)
+    return replace(row, verdict=verdict, formula=verdict, hint=hint, excuses=())
 
 
 def within(row: Row, rtol: float) -> Row:
     """An ok row, held to the error that the user accepts."""
-    if row.verdict != "ok" or _share(row) <= rtol:
+    if row.verdict != "ok":
         return row
-    if row.error > rtol:
+    if (verdict := decide(held_to(rtol, row.error, is_sharp=_share(row) <= rtol))) == "ok":
+        return row
+    if verdict == "wrong":
         hint = f"the rule is off by {row.error:.1e} as it is run, which is more than rtol={rtol:g}"
-        return replace(row, verdict="wrong", as_run="wrong", hint=hint)
+        return replace(row, verdict=verdict, as_run=verdict, hint=hint)
     hint = (
         f"the rule could be shown right only to {rounded_up(_share(row)):g}, not to rtol={rtol:g}"
     )
-    return replace(row, verdict="inconclusive", hint=hint)
+    return replace(row, verdict=verdict, hint=hint)
 
 
 def _share(row: Row) -> float:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxnet.check.access.layout import Vector, length
-from jaxnet.check.access.point import SAMPLE, Point
+from jaxnet.check.access.layout import SAMPLE, Vector, length
+from jaxnet.check.access.point import Point
 from jaxnet.check.slopes import ladder
 from jaxnet.core.trees import float_info
 
@@ -67,7 +67,7 @@ class Line:
         point, unit = self.point, self.unit
         if len(entries := self.direction.entries) == 1:  # it may be near 0 by chance
             unit = max(unit, point.typical(point.compiled.inputs.leaf_at(entries[0])))
-        return self._sample(unit * ladder.short_ladder(point.compiled.eps))
+        return self._sample(unit * ladder.short_ladder(point.eps))
 
     def full_ladder(self, shift: float = 0.0, share: float = 1.0) -> ladder.Samples:
         """Samples from the smallest step that moves x, up to a share of x's size, or of 1."""
@@ -117,5 +117,5 @@ class Line:
                 quotients[side, rung], still[side, rung] = total / t, not moved.any()
         # If nothing moved, any one output might have, had it more digits.
         rounding = length(point.rounding[depends]) if depends.any() else point.rounding.max()
-        size = max(rounding / point.compiled.eps, float(np.abs(point.cotangent).max()))
-        return ladder.Samples(steps, quotients, still, rounding, size, point.compiled.eps)
+        size = max(rounding / point.eps, float(np.abs(point.cotangent).max()))
+        return ladder.Samples(steps, quotients, still, rounding, size, point.eps)

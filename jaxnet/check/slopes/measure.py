@@ -106,7 +106,7 @@ def measure(line: Line, tolerance: float, enough: float) -> Measurement:
     if fine and not found.excludes(claimed, tolerance) and not found.samples.still.all():
         return found
     compiled = line.point.compiled
-    is_cautious = compiled.function.jaxpr is None and compiled.eps == DOUBLE
+    is_cautious = compiled.function.jaxpr is None and line.point.eps == DOUBLE
     for shift in (0, SECOND_LADDER):  # chance alone will not put the claim outside on both
         found = Measurement(line, line.full_ladder(shift, NEAR if is_cautious else 1))
         if is_cautious and not found.reach < NEAR * abs(found.best.slope):

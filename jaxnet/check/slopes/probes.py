@@ -1,12 +1,14 @@
 """Many entries at once: random directions, and halving them to find the entry at fault."""
 
-from collections.abc import Iterator
-from operator import itemgetter
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from jaxnet.check.access.layout import Vector
-from jaxnet.check.access.point import Point, away_from_zero
+from jaxnet.check.access.adapters import NUMPY
+from jaxnet.check.access.layout import Vector, length
+from jaxnet.check.access.point import Point
+from jaxnet.check.access.site import away_from_zero
 from jaxnet.check.slopes.differences import Direction, Line
 
 
@@ -21,32 +23,48 @@ def probes(
     mixer = rng.integers(2**63, dtype=np.uint64) | np.uint64(1)
     hashed = ((bits ^ (bits >> np.uint64(29))) * mixer).view(np.int64) / 2.0**63
     if x.any():
-        yield Direction(entries, x * away_from_zero(hashed))
+        yield Direction(entries, x * away_from_zero(NUMPY, hashed))
     # Of about equal size everywhere: it reaches the entries near 0.
     typical = point.typical(point.compiled.inputs.leaf_at(entries[0]))
     sizes = np.maximum(point.sizes[entries], typical) * (point.sizes[entries] > 0)
-    yield Direction(entries, sizes * away_from_zero(rng.uniform(-1, 1, len(entries))))
+    yield Direction(entries, sizes * away_from_zero(NUMPY, rng.uniform(-1, 1, len(entries))))
     # Along the gradient: a small common factor adds up instead of cancelling.
     if claimed[entries].any():
         yield Direction(entries, sizes * np.sign(claimed[entries]))
 
 
-def narrow(line: Line, step: float) -> int:
-    """The entry that adds most to the miss along a line, by keeping the worse half."""
+def narrow(miss: Callable[[int, int], Any], count: int) -> int:
+    """Of so many entries, the one that adds most to a miss, by keeping the worse half.
 
-    def miss(direction: Direction) -> float:
-        part = Line(line.point, direction, line.claimed)
-        slope = (4 * part.central(step) - part.central(2 * step)) / 3
-        return float(np.nan_to_num(abs(slope - direction.dot(line.claimed))))
-
-    direction = Direction(*(a[line.direction.values != 0] for a in line.direction))
-    whole = miss(direction)
-    while len(direction.entries) > 1:
-        first, second = map(Direction, *(np.array_split(a, 2) for a in direction))
-        if (part := miss(first)) < whole / 10:  # the rest is in the second half
-            direction = second
-        elif abs(part - whole) < whole / 10:
-            direction = first
+    `miss(start, stop)` is that of a run of them, under one cotangent or several.
+    """
+    start, stop = 0, count
+    whole = np.nan_to_num(miss(start, stop))
+    while stop - start > 1:
+        middle = (start + stop + 1) // 2
+        first, least = np.nan_to_num(miss(start, middle)), _size(whole) / 10
+        if _size(first) < least:  # the rest is in the second half
+            start = middle
+        elif _size(whole - first) < least:
+            stop = middle
+        elif _size(second := np.nan_to_num(miss(middle, stop))) > _size(first):
+            whole, start = second, middle
         else:
-            whole, direction = max((part, first), (miss(second), second), key=itemgetter(0))
-    return int(direction.entries[0])
+            whole, stop = first, middle
+    return start
+
+
+def worst_entry(line: Line, step: float) -> int:
+    """The entry that adds most to the miss along a line."""
+    entries, values = (a[line.direction.values != 0] for a in line.direction)
+
+    def miss(start: int, stop: int) -> float:
+        part = Line(line.point, Direction(entries[start:stop], values[start:stop]), line.claimed)
+        slope = (4 * part.central(step) - part.central(2 * step)) / 3
+        return slope - part.direction.dot(line.claimed)
+
+    return int(entries[narrow(miss, len(entries))])
+
+
+def _size(miss: Any) -> float:
+    return length(np.ravel(miss))

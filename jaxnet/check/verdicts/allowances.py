@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxnet.check.access.compiled import DOUBLE, SINGLE
 from jaxnet.check.access.layout import Vector
-from jaxnet.check.verdicts.gradients import Gradients, largest, slack
+from jaxnet.check.verdicts.gradients import Gradients, largest
+from jaxnet.check.verdicts.rooms import slack
 
 ROUNDINGS = 4
 """How many roundings of a leaf's largest entry a small one may be off by."""

@@ -1,14 +1,16 @@
 """The cotangents that a rule is tried with: the kinds that programs really send."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.tree_util import keystr
 
+from jaxnet.check.access.adapters import Adapter, Array, Arrays
 from jaxnet.check.access.compiled import Program
-from jaxnet.check.access.layout import Layout, Vector, largest_finite, rms
-from jaxnet.check.access.point import Point
+from jaxnet.check.access.site import Site
+from jaxnet.check.access.sizes import size
+from jaxnet.check.verdicts import solvers
 from jaxnet.core.trees import float_info
 
 LOSS_SCALE = 2.0**16
@@ -22,74 +24,134 @@ HEADROOM = 16
 
 
 class Cotangent(NamedTuple):
-    """A cotangent for which the true gradient is measured."""
+    """A cotangent for which the true gradient is measured.
+
+    If it is `coherent`, its signs are not random, and the terms of a gradient may all cancel.
+    """
 
     name: str
-    values: Vector
+    values: Arrays
+    coherent: bool = False
 
 
 class Variant(NamedTuple):
     """A cotangent written as Σ weight · part. A linear rule gives the same for the two."""
 
     name: str
-    terms: list[tuple[float, Vector]]
+    terms: list[tuple[float, Any]]
     rule: Program | None = None  # if the same numbers are handed over in another way
 
-
-def mixed(point: Point, rng: np.random.Generator) -> Cotangent:
-    """Random signs and sizes, none near 0. A lone number gets +1, as from `jax.grad`."""
-    if len(point.y) == 1:
-        return sendable("+1", point, np.ones(1))
-    signs = rng.permuted(np.resize([-1, 1], len(point.y)))
-    return sendable("mixed signs", point, signs * rng.uniform(0.5, 1.5, len(point.y)))
+    @property
+    def weight(self) -> float:
+        """The largest of the weights."""
+        return max(abs(weight) for weight, _ in self.terms)
 
 
-def others(point: Point, first: Cotangent) -> Iterator[Cotangent]:
-    """Cotangents that bring out what a random one dilutes: sums, projections, small outputs."""
-    if len(point.y) == 1:
-        return
-    yield sendable("+1 everywhere", point, np.ones(len(point.y)))
-    along, leaves = np.zeros(len(point.y)), point.compiled.outputs.leaves
-    for leaf in leaves:
-        along[leaf.span] = point.y[leaf.span] / (largest_finite(point.y[leaf.span]) or 1)
-    yield sendable("along the output", point, along)
-    for leaf in leaves if len(leaves) > 1 else ():
-        alone = np.zeros(len(point.y))
-        alone[leaf.span] = first.values[leaf.span]
-        yield Cotangent(f"output{keystr(leaf.path)} alone", alone)
+class Plan(NamedTuple):
+    """The cotangent under which a rule must be shown right, and all that it is tried with."""
+
+    main: Cotangent
+    tried: list[Cotangent]
+
+
+def plan(site: Site, received: Arrays | None, rng: np.random.Generator) -> Plan:
+    """The cotangents for a check. `received` is one that the rule really gets."""
+    main = _mixed(site, rng)
+    tried = [main, *_others(site, main)]
+    if received is None or not size(site.on, received).peak:
+        return Plan(main, tried)
+    real = _sendable("as received", site, received, coherent=True)
+    # A solver may rely on what its program sends, as for a singular system.
+    return (
+        Plan(real, [real]) if solvers.solves_adjoint(site.compiled) else Plan(main, [real, *tried])
+    )
 
 
 def variants(
-    point: Point, gradient: Vector, rng: np.random.Generator, scaled: bool
+    site: Site, cotangent: Arrays, gradient: Arrays, rng: np.random.Generator
 ) -> Iterator[Variant]:
-    """The point's cotangent negated, split by zeros, and scaled within the dtypes' range."""
-    cotangent, layouts = point.cotangent, (point.compiled.inputs, point.compiled.outputs)
-    yield Variant("negated", [(-1, -cotangent)])
-    for name, rule in point.compiled.handovers.items():
+    """A cotangent negated, handed over in other ways, split by zeros, and scaled."""
+    on, compiled = site.on, site.compiled
+    yield Variant("negated", [(-1, times(on, cotangent, -1.0))])
+    for name, rule in compiled.handovers.items():
         yield Variant(name, [(1, cotangent)], rule)
-    kept = rng.permuted(np.resize([0, 1], len(cotangent)))
-    yield Variant("with zeros", [(1, cotangent * kept), (1, cotangent * (1 - kept))])
+    pairs = list(zip(cotangent, on.signs(cotangent, rng), strict=True))
+    halves = ([on.compute(_half, c, signs, side) for c, signs in pairs] for side in (1.0, -1.0))
+    yield Variant("with zeros", [(1, half) for half in halves])
+    if solvers.solves_adjoint(compiled):
+        return  # its tolerance may be absolute, and out of reach at another scale
 
-    lowest, highest = 0.0, np.inf
-    for layout, vector in zip(layouts, (np.nan_to_num(gradient), cotangent), strict=True):
-        for least, most in _room(layout, vector):
-            lowest, highest = max(lowest, least), min(highest, most)
-    large = 2 ** np.floor(np.log2(min(LOSS_SCALE, highest)))
-    small = 2 ** np.ceil(np.log2(max(TINY, lowest)))
-    for factor in [large] * bool(scaled and large > 1) + [small] * bool(scaled and small < 1):
-        yield Variant(f"times 2^{np.log2(factor):.0f}", [(1 / factor, factor * cotangent)])
-
-
-def sendable(name: str, point: Point, values: Vector) -> Cotangent:
-    """A cotangent in the output's dtypes. Infinite outputs, such as masked logits, get 0."""
-    values = np.where(np.isfinite(point.y), values, 0)
-    return Cotangent(name, point.compiled.outputs.rounded(values).astype(np.float64))
-
-
-def _room(layout: Layout, vector: Vector) -> Iterator[tuple[float, float]]:
-    """The least and the greatest factor that each leaf bears."""
-    for leaf in layout.leaves:
-        if (part := vector[leaf.span]).any():
+    lowest, highest = TINY, LOSS_SCALE
+    leaves = compiled.inputs.leaves + compiled.outputs.leaves
+    for leaf, array in zip(leaves, gradient + cotangent, strict=True):
+        if (found := size(on, [array])).peak:
             info = float_info(leaf.dtype)
-            least = HEADROOM * float(info.tiny) / rms(part)
-            yield least, float(info.max) / HEADROOM / largest_finite(part)
+            lowest = max(lowest, HEADROOM * float(info.tiny) * leaf.size**0.5 / found.length)
+            highest = min(highest, float(info.max) / HEADROOM / found.peak)
+    large, small = float(np.floor(np.log2(highest))), float(np.ceil(np.log2(lowest)))
+    for power in [large] * (large > 0) + [small] * (small < 0):
+        yield Variant(f"times 2^{power:.0f}", [(2**-power, times(on, cotangent, 2**power))])
+
+
+def times(on: Adapter, arrays: Arrays, factors: float | Arrays) -> Arrays:
+    """Each array times one number, or times its twin."""
+    factors = factors if isinstance(factors, list) else [factors] * len(arrays)
+    return [on.compute(_product, *pair) for pair in zip(arrays, factors, strict=True)]
+
+
+def _mixed(site: Site, rng: np.random.Generator) -> Cotangent:
+    """Random signs and sizes, none near 0. A lone number gets +1, as from `jax.grad`."""
+    on = site.on
+    if site.compiled.outputs.size == 1:
+        return _sendable("+1", site, [on.compute(_filled, y, 1.0) for y in site.y])
+    drawn = zip(on.signs(site.y, rng), on.uniform(site.y, rng), strict=True)
+    return _sendable("mixed signs", site, [on.compute(_about_one, *pair) for pair in drawn])
+
+
+def _others(site: Site, first: Cotangent) -> Iterator[Cotangent]:
+    """Cotangents that bring out what a random one dilutes: sums, projections, small outputs."""
+    on, leaves = site.on, site.compiled.outputs.leaves
+    if site.compiled.outputs.size == 1:
+        return
+    yield _sendable("+1 everywhere", site, [on.compute(_filled, y, 1.0) for y in site.y], True)
+    along = [on.compute(_share, y, size(on, [y]).peak or 1.0) for y in site.y]
+    yield _sendable("along the output", site, along, True)
+    zeros = [on.compute(_filled, y, 0.0) for y in site.y] if len(leaves) > 1 else []
+    for leaf in leaves if zeros else ():
+        alone = [*zeros[: leaf.number], first.values[leaf.number], *zeros[leaf.number + 1 :]]
+        yield Cotangent(f"output{keystr(leaf.path)} alone", alone)
+
+
+def _sendable(name: str, site: Site, values: Arrays, coherent: bool = False) -> Cotangent:
+    """A cotangent that the outputs' dtypes hold. Infinite outputs, such as masked logits, get 0."""
+    pairs = zip(site.compiled.outputs.leaves, values, site.y, strict=True)
+    held = [
+        site.on.compute(_held, array, None if site.is_finite else y, dtype=leaf.real_dtype)
+        for leaf, array, y in pairs
+    ]
+    return Cotangent(name, held, coherent)
+
+
+def _held(on: Adapter, values: Array, y: Array | None, dtype: Any) -> Array:
+    values = values if y is None else on.xp.where(on.xp.isfinite(y), values, 0.0)
+    return on.rounded(values, dtype)
+
+
+def _filled(on: Adapter, like: Array, value: Any) -> Array:
+    return on.xp.zeros_like(on.working(like)) + value
+
+
+def _about_one(on: Adapter, signs: Array, uniform: Array) -> Array:
+    return signs * (1 + uniform / 2)
+
+
+def _share(on: Adapter, array: Array, whole: Any) -> Array:
+    return on.working(array) / whole
+
+
+def _half(on: Adapter, values: Array, signs: Array, side: Any) -> Array:
+    return values * (signs == side)
+
+
+def _product(on: Adapter, values: Array, factor: Any) -> Array:
+    return values * factor

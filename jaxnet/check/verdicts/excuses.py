@@ -15,9 +15,13 @@ from jaxnet.check.access.layout import Vector, length
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.slopes import ladder
 from jaxnet.check.slopes.measure import FINEST_STAIRS, HIDDEN_ROUNDING, Measurement
-from jaxnet.check.verdicts.gradients import Gradients, slack
+from jaxnet.check.verdicts import solvers
+from jaxnet.check.verdicts.finding import TWO_SLOPES
+from jaxnet.check.verdicts.gradients import Gradients
 from jaxnet.check.verdicts.kinks import Neighbourhood
+from jaxnet.check.verdicts.rooms import slack
 from jaxnet.check.verdicts.table import Interval, Verdict, Witnesses, decide
+from jaxnet.core.trees import float_info
 
 SAMPLES = 32
 """How many of the rule's slopes make up its mean over a step."""
@@ -141,7 +145,7 @@ def faint_slope(dispute: Dispute) -> Witnesses | None:
     height = samples.rounding / samples.eps / dispute.measured.line.unit
     if autodiff and autodiff.meets(dispute.witnesses.rule):
         return dispute.accept(dispute.miss <= slack(samples.eps) * height)
-    has_spare_digits = samples.eps == DOUBLE < dispute.gradients.as_run.compiled.eps
+    has_spare_digits = samples.eps == DOUBLE < dispute.gradients.as_run.eps
     miss = max(dispute.miss, abs(dispute.claimed - autodiff.centre) if autodiff else 0)
     return _without_autodiff(
         dispute.accept(has_spare_digits and miss <= HIDDEN_ROUNDING * DOUBLE * height)
@@ -209,28 +213,73 @@ EXCUSES: tuple[Callable[[Dispute], Witnesses | None], ...] = (
 )
 
 
-def settle(dispute: Dispute) -> tuple[Verdict, Witnesses, tuple[str, ...]]:
-    """The verdict, the witnesses that it rests on, and the name of the excuse if there is one."""
-    found: tuple[Verdict, Witnesses, tuple[str, ...]]
-    found = decide(dispute.witnesses), dispute.witnesses, ()
+def infinite_slope(dispute: Dispute) -> bool:
+    """Autodiff says so, and differences have no bound."""
+    entries, measured = dispute.measured.line.direction.entries, dispute.measured
+    is_infinite = len(entries) == 1 and np.isinf(dispute.gradients.autodiff[entries[0]])
+    return bool(is_infinite and max(measured.reach, dispute.miss) > abs(measured.best.slope))
+
+
+def zeros_through_stairs(dispute: Dispute) -> bool:
+    """They are no evidence, even if the leaps are wide enough to allow them."""
+    measured = dispute.measured
+    is_blind = dispute.claimed == 0 and measured.is_on_stairs
+    return is_blind and not (measured.is_terraced or _rounds_on_purpose(dispute))
+
+
+def underflow(dispute: Dispute) -> bool:
+    """The claim and the truth are both 0 for the user, even under loss scaling."""
+    entries, values = dispute.measured.line.direction
+    dtype = dispute.gradients.as_run.compiled.inputs.leaf_at(entries[0]).dtype
+    least = min(float(float_info(dtype).tiny), float(np.finfo(np.float32).tiny))
+    return bool(
+        max(abs(dispute.claimed), abs(dispute.measured.best.slope)) < least * length(values)
+    )
+
+
+def sampler(dispute: Dispute) -> bool:
+    """Differences cannot convict a sampler's rule that autodiff does not accuse."""
+    rule, autodiff = dispute.witnesses.rule, dispute.witnesses.autodiff
+    is_accused = autodiff and not autodiff.meets(Interval(rule.centre, dispute.room))
+    return not is_accused and solvers.samples(dispute.gradients.wide.compiled.function)
+
+
+DOUBTS: tuple[tuple[Callable[[Dispute], bool], tuple[Verdict, ...], str], ...] = (
+    (
+        infinite_slope,
+        ("ok", "wrong", "inconclusive"),
+        "the slope is infinite here, so no rule is right. Check inside the domain",
+    ),
+    (zeros_through_stairs, ("ok",), TWO_SLOPES),
+    (
+        underflow,
+        ("wrong",),
+        "the formula is off only where the slope underflows in this dtype, as a clamp would be. "
+        "Check at a less extreme point, or in float64",
+    ),
+    (
+        sampler,
+        ("wrong",),
+        "the function draws samples by rejection. Their gradient is an implicit "
+        "reparameterisation, right on average, and not the slope at a fixed key that differences "
+        "measure. Check the rest with the samples held fixed",
+    ),
+)
+"""Evidence that no witness can be heard, the verdicts that it would overturn, and why."""
+
+
+def settle(dispute: Dispute) -> tuple[Witnesses, tuple[str, ...], str]:
+    """The witnesses for the table, the excuse that they rest on, and why they are silent if so."""
+    witnesses, names = dispute.witnesses, ()
     for excuse in EXCUSES:
-        if found[0] == "ok":
+        if decide(witnesses) == "ok":
             break
-        if (witnesses := excuse(dispute)) and decide(witnesses) not in ("wrong", found[0]):
-            found = decide(witnesses), witnesses, (name_of(excuse),)
-    # Zeros through small stairs are no evidence, even if the leaps are wide enough to allow them.
-    is_blind = dispute.claimed == 0 and dispute.measured.is_on_stairs
-    if (
-        found[0] == "ok"
-        and is_blind
-        and not (dispute.measured.is_terraced or _rounds_on_purpose(dispute))
-    ):
-        return (
-            "inconclusive",
-            replace(dispute.witnesses, autodiff=None, differences=None),
-            ("stairs",),
-        )
-    return found
+        if (heard := excuse(dispute)) and decide(heard) not in ("wrong", decide(witnesses)):
+            witnesses, names = heard, (name_of(excuse),)
+    for doubt, verdicts, reason in DOUBTS:
+        if decide(witnesses) in verdicts and doubt(dispute):
+            return witnesses.silenced(), ("stairs",) * (doubt is zeros_through_stairs), reason
+    return witnesses, names, TWO_SLOPES * (decide(witnesses) == "inconclusive")
 
 
 def name_of(excuse: Callable[..., object]) -> str:

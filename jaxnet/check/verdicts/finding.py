@@ -5,9 +5,9 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from jaxnet.check.verdicts.table import Interval, Verdict
+from jaxnet.check.verdicts.table import Interval, Verdict, Witnesses, decide
 
-Coverage: TypeAlias = Literal["entries", "probes", ""]
+Coverage: TypeAlias = Literal["entries", "probes", "length", ""]
 
 COARSEST = 0.25
 """A leaf is ok only if it is shown to be right to this share of its largest entry."""
@@ -18,7 +18,7 @@ class Finding:
     """What was found in one leaf, under one cotangent.
 
     Attributes:
-        verdict: The verdict.
+        witnesses: What the table decides on.
         entry: The worst entry, as a position in the vector of all leaves.
         hand: The rule's value there.
         numeric: What finite differences measured there, with all the room that the rule has.
@@ -30,7 +30,7 @@ class Finding:
         on_kink: Whether the two sides of that entry have different slopes.
     """
 
-    verdict: Verdict
+    witnesses: Witnesses
     entry: int
     hand: float
     numeric: Interval
@@ -40,3 +40,25 @@ class Finding:
     miss: float = 0.0
     coverage: Coverage = "entries"
     on_kink: bool = False
+
+    @property
+    def verdict(self) -> Verdict:
+        return decide(self.witnesses)
+
+
+TWO_SLOPES = (
+    "small and large steps measure different slopes, and the rule matches one of them: the "
+    "function has ripples or steps here. Compare with a smooth twin, or check at another point"
+)
+NO_FINITE_SLOPE = (
+    "the rule is not finite, but the function has no finite slope here in this dtype either. "
+    "Check at a point inside its domain"
+)
+TOO_NOISY = (
+    "rounding in the function's output hides its slope. Check fewer entries, in a wider dtype or "
+    "without a large offset"
+)
+HOPELESS = (
+    "the formula is right, but as it is run the rule is off by over a quarter. Rounding in this "
+    "dtype would spoil plain autodiff as much, so compute in a wider one"
+)

@@ -11,13 +11,14 @@ from jaxnet.check.access.compiled import SINGLE
 from jaxnet.check.access.layout import Leaf, Vector, length, rms
 from jaxnet.check.slopes.differences import Direction, Line, axis
 from jaxnet.check.slopes.measure import Measurement, measure
-from jaxnet.check.slopes.probes import narrow, probes
+from jaxnet.check.slopes.probes import probes, worst_entry
 from jaxnet.check.verdicts import allowances
 from jaxnet.check.verdicts.excuses import Dispute, name_of, settle
-from jaxnet.check.verdicts.finding import COARSEST, Coverage, Finding
-from jaxnet.check.verdicts.gradients import Gradients, slack
+from jaxnet.check.verdicts.finding import COARSEST, NO_FINITE_SLOPE, TOO_NOISY, Coverage, Finding
+from jaxnet.check.verdicts.gradients import Gradients
 from jaxnet.check.verdicts.kinks import Neighbourhood
-from jaxnet.check.verdicts.table import Interval, Witnesses
+from jaxnet.check.verdicts.rooms import slack
+from jaxnet.check.verdicts.table import Interval, Witnesses, decide
 from jaxnet.core.trees import float_info
 
 CONSTANTS = 4
@@ -67,8 +68,6 @@ class Formula:
         """
         unsure, miss, excuses = None, 0.0, dict.fromkeys(self._excuses_in(leaf))
         for finding in self._findings(leaf, thorough):
-            if finding.verdict == "wrong" and self._underflows(finding):
-                finding = replace(finding, verdict="inconclusive", reason=_UNDERFLOW)
             if finding.verdict == "wrong":
                 return finding
             miss = max(miss, finding.miss)
@@ -78,10 +77,7 @@ class Formula:
 
     def examine(self, entry: int) -> Finding:
         """The verdict on one entry."""
-        finding, _ = self._weigh(axis(entry))
-        if np.isinf(self.autodiff[entry]) and finding.numeric.radius > abs(finding.numeric.centre):
-            return replace(finding, verdict="inconclusive", reason=_INFINITE_SLOPE)
-        return finding
+        return self._weigh(axis(entry))[0]
 
     @cached_property
     def is_plainly_right(self) -> bool:
@@ -89,41 +85,35 @@ class Formula:
         probe = next(self._probes(np.flatnonzero(self.wide.sizes)), None)
         return not self.disputed.any() and (not probe or self._weigh(probe)[0].verdict == "ok")
 
-    def _underflows(self, finding: Finding) -> bool:
-        """Whether the claim and the truth are both 0 for the user, even under loss scaling."""
-        dtype = self.gradients.as_run.compiled.inputs.leaf_at(finding.entry).dtype
-        least = min(float(float_info(dtype).tiny), float(np.finfo(np.float32).tiny))
-        return bool(abs(finding.hand) < least and abs(finding.numeric.centre) < least)
-
     def _tolerances(self) -> tuple[Vector, Vector | float, dict[str, Vector]]:
         """The room for rounding and, if autodiff leaves a doubt, for its growth and allowances."""
-        gradients, compiled = self.gradients, self.gradients.formula.compiled
-        scale, eps, as_run = gradients.scale, gradients.constants_eps, gradients.as_run.compiled
-        if compiled is not as_run:
-            share = max(CONSTANTS * eps, slack(compiled.eps))
+        gradients, point = self.gradients, self.gradients.formula
+        scale, eps, as_run = gradients.scale, gradients.constants_eps, gradients.as_run
+        if point is not as_run:
+            share = max(CONSTANTS * eps, slack(point.eps))
         else:  # the rule's own rounding is in the way; autodiff will judge that more finely
             share = eps**0.5 if self.wide.compiled.autodiff else slack(eps)
-        strict = share * scale + compiled.inputs.spacing(np.zeros_like(scale))  # or underflow
+        strict = share * scale + point.compiled.inputs.spacing(np.zeros_like(scale))  # or underflow
         if (self.gaps <= strict).all():
             return strict, 0, {}
         # Without autodiff, a claimed zero gets no tolerance.
         is_bare = np.isnan(self.autodiff) & (self.claimed == 0)
-        zero = gradients.allowed(allowances.zero_gradient, compiled.eps)
-        zero = np.where(is_bare, 0, zero * eps / compiled.eps)
-        terms = gradients.allowed(allowances.cancelled_terms, compiled.eps)
+        zero = gradients.allowed(allowances.zero_gradient, point.eps)
+        zero = np.where(is_bare, 0, zero * eps / point.eps)
+        terms = gradients.allowed(allowances.cancelled_terms, point.eps)
         if (self.gaps <= strict + zero + terms).all():  # the others take ten times as many runs
             names = map(name_of, (allowances.zero_gradient, allowances.small_entry))
             return strict, 0, dict(zip(names, (zero, terms), strict=True))
         amplified = np.maximum(gradients.sensitivity, CONSTANTS * self._autodiff_loss / as_run.eps)
-        if compiled is not as_run:
+        if point is not as_run:
             usual = gradients.by_leaf(rms, scale)
             amplified = np.minimum(
                 amplified / 4, usual / 2 + MOST_AMPLIFIED / eps * scale / CONSTANTS
             )
         kinds = allowances.saturation, allowances.zero_gradient, allowances.small_entry
-        saturation, _, small = (gradients.allowed(name, compiled.eps) for name in kinds)
+        saturation, _, small = (gradients.allowed(name, point.eps) for name in kinds)
         # A rule may round a slope to 0 on purpose, once float32 could no longer show it.
-        clamped = max(min(as_run.eps, SINGLE) / compiled.eps, 1)
+        clamped = max(min(as_run.eps, SINGLE) / point.eps, 1)
         rooms = np.where(self.claimed == 0, clamped * saturation, saturation), zero, small
         excused = dict(zip(map(name_of, kinds), rooms, strict=True)) | {"rtol": gradients.accepted}
         return strict, 2 * CONSTANTS * eps * amplified, excused
@@ -181,16 +171,17 @@ class Formula:
                 claimed
             )
         agreed = not self.disputed[entries].any()
-        enough = max(self.wide.compiled.eps**0.5, SECONDED * agreed)
+        enough = max(self.wide.eps**0.5, SECONDED * agreed)
         measured = measure(Line(self.wide, direction, self.claimed), tolerance, enough)
         numeric = Interval(float(measured.best.slope), measured.reach)
         autodiff = direction.dot(self.autodiff)
         heard = np.isfinite(autodiff) and (single or agreed)
         heard_as = Interval(autodiff if single else claimed, 0) if heard else None
         witnesses = Witnesses(Interval(claimed, tolerance), heard_as, numeric)
-        verdict, witnesses, excuses = settle(
+        witnesses, excuses, reason = settle(
             Dispute(self.gradients, self.around, measured, witnesses)
         )
+        verdict = decide(witnesses)
 
         miss, strict = abs(claimed - numeric.centre), length(self.strict[entries] * values)
         if verdict == "ok" and single and not excuses and miss > numeric.radius + strict:
@@ -207,9 +198,8 @@ class Formula:
         if single and (agreed or self._beside_kink(int(entries[0]), measured)):
             seen = min(seen, max(self.rounding[entries[0]], np.nan_to_num(self.gaps[entries[0]])))
         room = (witnesses.differences or numeric.stretched_to(claimed)).radius + tolerance
-        reason = _TWO_SLOPES if verdict == "inconclusive" else ""
         shown = Interval(numeric.centre, room)
-        found = Finding(verdict, int(entries[0]), claimed, shown, reason, excuses, seen)
+        found = Finding(witnesses, int(entries[0]), claimed, shown, reason, excuses, seen)
         shown_miss = max(miss - (witnesses.differences or Interval(0, np.inf)).radius, 0)
         return replace(
             found, miss=shown_miss / length(values), on_kink=bool(measured.best.kink)
@@ -220,7 +210,7 @@ class Formula:
         bound, claimed = measured.best.bound, self.claimed[entry]
         if np.isfinite(self.autodiff[entry]) or bound <= FINE * abs(claimed):
             return False
-        reach = self.gradients.as_run.compiled.eps**0.5 * float(self.wide.sizes[entry])
+        reach = self.gradients.as_run.eps**0.5 * float(self.wide.sizes[entry])
         sides = [self.gradients.nearby(measured.line.position(t))[entry] for t in (reach, -reach)]
         steady, changed = sorted(np.abs(sides - claimed))
         return bool(steady <= FINE * abs(claimed) and changed > bound)
@@ -234,30 +224,39 @@ class Formula:
         # An infinite input times a slope of 0 is NaN in any rule that follows the chain rule.
         defined &= bool(np.isfinite(self.wide.x).all() or np.isfinite(self.autodiff[entry]))
         numeric = Interval(float(best.slope), measured.reach)
-        found = Finding("wrong", entry, float(self.gradients.hand[entry]), numeric)
-        if abs(slope) <= float(float_info(leaf.dtype).max) and defined:
-            return found
-        return replace(found, verdict="inconclusive", reason=_NO_FINITE_SLOPE)
+        hand, has_slope = (
+            float(self.gradients.hand[entry]),
+            defined and abs(slope) <= float(float_info(leaf.dtype).max),
+        )
+        witnesses = Witnesses(Interval(hand, 0), None, Interval(slope, 0) if has_slope else None)
+        return Finding(witnesses, entry, hand, numeric, "" if has_slope else NO_FINITE_SLOPE)
 
     def _joint_kinks(self, leaf: Leaf) -> Iterator[Finding]:
         """Subgradients that are valid one entry at a time must also be valid together."""
         jumping = leaf.entries[self.around.jumps[leaf.span]]
 
-        def convicted(direction: Direction, reason: str) -> Finding:
+        def convicted(direction: Direction, witnesses: Witnesses, reason: str) -> Finding:
             entries = np.intersect1d(direction.entries, jumping)
             finding = self.examine(int(entries[np.abs(self.claimed[entries]).argmax()]))
-            return replace(finding, verdict="wrong", reason=reason)
+            return replace(finding, witnesses=witnesses, reason=reason)
 
         yield replace(self.examine(int(jumping[0])), excuses=("kink",))
         for direction in self.around.ties(leaf):
-            if self._weigh(direction)[0].verdict == "wrong":
-                yield convicted(direction, _tie(self.around.share(direction.entries)))
+            if (tied := self._weigh(direction)[0]).verdict == "wrong":
+                yield convicted(
+                    direction, tied.witnesses, _tie(self.around.share(direction.entries))
+                )
         positive = self.gradients.weighted(np.abs(self.wide.cotangent))
         if escape := self.around.escape(leaf, positive):
             tolerance = length(self.tolerance[escape.entries] * escape.values)
             measured = measure(Line(positive.wide, escape, positive.claimed), tolerance, 0)
-            if measured.excludes(escape.dot(positive.claimed), tolerance):
-                yield convicted(escape, _NO_SUBGRADIENT)
+            rule, slope = (
+                Interval(escape.dot(positive.claimed), tolerance),
+                float(measured.best.slope),
+            )
+            witnesses = Witnesses(rule, None, Interval(slope, measured.reach))
+            if measured.excludes(*rule):
+                yield convicted(escape, witnesses, _NO_SUBGRADIENT)
 
     def _probes(self, entries: Vector) -> Iterator[Direction]:
         if len(entries):
@@ -268,7 +267,7 @@ class Formula:
         joint, measured = self._weigh(direction)
         if joint.verdict == "ok":
             return joint, joint.resolution + float(measured.best.kink)
-        entry = narrow(measured.line, float(measured.best.step))
+        entry = worst_entry(measured.line, float(measured.best.step))
         finding = replace(self.examine(entry), coverage="probes")
         seconded = not self.disputed[direction.entries].any()
         if (
@@ -280,7 +279,7 @@ class Formula:
         if seconded and self.around.jumps[direction.entries].any():  # several kinks in a row
             return replace(finding, excuses=("kinks that meet",)), np.inf
         reason = _JOINT.format(joint.hand, *joint.numeric)
-        return replace(finding, verdict="wrong", reason=reason), np.inf
+        return replace(finding, witnesses=joint.witnesses, reason=reason), np.inf
 
     def _search(
         self, leaf: Leaf, entries: Vector, seen: Vector
@@ -319,7 +318,7 @@ class Formula:
         gaps = np.nan_to_num(np.abs(gradients.hand - self.autodiff)[span], posinf=0)
         # Which entry rounds worst differs between machines, so then the largest one is shown.
         sizes = np.abs(self.claimed[span])
-        is_rounding = gaps.max() <= slack(gradients.as_run.compiled.eps) * sizes.max()
+        is_rounding = gaps.max() <= slack(gradients.as_run.eps) * sizes.max()
         entry = span.start + int((sizes if is_rounding else gaps).argmax())
         resolution, level = float(seen.max()), gradients.level[span.start]
         # A gradient of about zero has no scale, so what went unseen must barely move the output.
@@ -332,7 +331,7 @@ class Formula:
         is_seconded = not self.disputed[span].any()
         if thorough and not (is_fine or is_faint or is_seconded):
             finding = self.examine(span.start + int(seen.argmax()))
-            return replace(finding, verdict="inconclusive", reason=_TOO_NOISY)
+            return replace(finding, witnesses=finding.witnesses.silenced(), reason=TOO_NOISY)
         return replace(self.examine(entry), resolution=resolution)
 
     def _picks(self, leaf: Leaf, among: Vector) -> list[int]:
@@ -361,21 +360,4 @@ _JOINT = (
 )
 _NO_SUBGRADIENT = (
     "at a kink, each entry is a valid slope alone, but together they are no subgradient"
-)
-_TWO_SLOPES = (
-    "small and large steps measure different slopes, and the rule matches one of them: the "
-    "function has ripples or steps here. Compare with a smooth twin, or check at another point"
-)
-_NO_FINITE_SLOPE = (
-    "the rule is not finite, but the function has no finite slope here in this dtype either. "
-    "Check at a point inside its domain"
-)
-_INFINITE_SLOPE = "the slope is infinite here, so no rule is right. Check inside the domain"
-_UNDERFLOW = (
-    "the formula is off only where the slope underflows in this dtype, as a clamp would be. Check "
-    "at a less extreme point, or in float64"
-)
-_TOO_NOISY = (
-    "rounding in the function's output hides its slope. Check fewer entries, in a wider dtype or "
-    "without a large offset"
 )

@@ -13,17 +13,13 @@ from jaxnet.check.access.layout import Vector, rms
 from jaxnet.check.access.point import Point
 from jaxnet.check.programs import loops
 from jaxnet.check.programs.jaxprs import constants_eps
+from jaxnet.check.verdicts.rooms import slack
 
 DRAWS = 3
 """How many random draws a scale is taken from. One alone can be small by chance."""
 
 NEIGHBOURS = 16
 """How many opposite pairs of neighbouring points are sampled, at most."""
-
-
-def slack(eps: float) -> float:
-    """A relative size between rounding and anything else: a third of the digits."""
-    return float(eps ** (2 / 3))
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +56,7 @@ class Gradients:
     def formula(self) -> Point:
         """The widest point at which the rule runs, and is finite wherever it is for the user."""
         runs = np.isfinite(self._wide_hand[np.isfinite(self.hand)]).all()
-        return self.wide if runs and self.wide.compiled.rule else self.as_run
+        return self.wide if runs and self.wide.runs_rule else self.as_run
 
     @property
     def claimed(self) -> Vector:
@@ -77,8 +73,8 @@ class Gradients:
         """How good the numbers written into the formula are. In float32 code, no better."""
         compiled = self.formula.compiled
         if self.formula is self.as_run or not isinstance(compiled, Widened):
-            return compiled.eps
-        source, floor = compiled.source, min(SINGLE, self.as_run.compiled.eps)
+            return self.formula.eps
+        source, floor = compiled.source, min(SINGLE, self.as_run.eps)
         jaxprs = [source.function.jaxpr, source.rule and source.rule.jaxpr]
         rounded = max(map(constants_eps, jaxprs)) if all(jaxprs) else source.eps
         return max(min(source.eps, rounded), floor)  # a rule cannot be coarser than its function
@@ -124,7 +120,7 @@ class Gradients:
     @property
     def step(self) -> float:
         """A share of x wide enough for noise not to count, and for a saturated slope to change."""
-        return max(slack(self.reference_point.compiled.eps), 4 * SINGLE)
+        return max(slack(self.reference_point.eps), 4 * SINGLE)
 
     @cached_property
     def sensitivity(self) -> Vector:
@@ -148,9 +144,9 @@ class Gradients:
         if not (self.wide.compiled.autodiff and plain):
             return None
         if self.wide is as_run:  # with nothing finer to compare with, see what is not smooth
-            steps = (as_run.compiled.eps**0.4 * as_run.nudge(self.rng) for _ in range(DRAWS))
+            steps = (as_run.eps**0.4 * as_run.nudge(self.rng) for _ in range(DRAWS))
             return largest(np.fmin(self._roughness(a), self._roughness(-a)) for a in steps)
-        offsets = [0, *(2 * as_run.compiled.eps * as_run.nudge(self.rng) for _ in range(DRAWS))]
+        offsets = [0, *(2 * as_run.eps * as_run.nudge(self.rng) for _ in range(DRAWS))]
         points = (as_run.compiled.inputs.rounded(as_run.x + offset) for offset in offsets)
         pairs = zip(points, self.sign_flipped_cotangents(DRAWS + 1), strict=True)
         return largest(as_run.gradient(plain, x, c) - self.nearby(x, c) for x, c in pairs)
@@ -179,7 +175,7 @@ class Gradients:
         """For a leaf whose gradient is zero or mere noise, the slope that its size stands for."""
         point, level = self.as_run, np.zeros(len(self.as_run.x))
         sizes = np.abs(point.cotangent) * np.maximum(np.nan_to_num(np.abs(point.y), posinf=0), 1)
-        step = 4 * self.reference_point.compiled.eps
+        step = 4 * self.reference_point.eps
         for leaf in point.compiled.inputs.leaves:
             usual = rms(sizes[~point.unweighted]) / point.typical(leaf)
             if rms(self.scale[leaf.span]) > slack(max(step, self.constants_eps)) * usual:
@@ -235,7 +231,9 @@ class Gradients:
     @cached_property
     def _wide_hand(self) -> Vector:
         return (
-            self.hand if self.wide is self.as_run else self.wide.gradient(self.wide.compiled.rule)
+            self.hand
+            if self.wide is self.as_run
+            else self.wide.gradient(self.wide.compiled.rule if self.wide.runs_rule else None)
         )
 
 

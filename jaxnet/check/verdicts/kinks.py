@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxnet.check.access.layout import Leaf, Vector, length
 from jaxnet.check.slopes.differences import Direction
-from jaxnet.check.verdicts.gradients import NEIGHBOURS, Gradients, slack
+from jaxnet.check.verdicts.gradients import NEIGHBOURS, Gradients
+from jaxnet.check.verdicts.rooms import slack
 
 FIRST_LOOK = 4
 """If this many neighbours show no jump, there is none."""
@@ -131,7 +132,7 @@ class Neighbourhood:
 
     @property
     def _eps(self) -> float:
-        return self.gradients.formula.compiled.eps
+        return self.gradients.formula.eps
 
     @cached_property
     def _box(self) -> tuple[Vector, Vector]:

@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxnet.check.access.compiled import DOUBLE, Compiled, Program
 from jaxnet.check.access.layout import Leaf, Vector, largest_finite, length
-from jaxnet.check.access.point import rounds_inside
 from jaxnet.check.programs import jaxprs, loops
 from jaxnet.check.slopes.differences import Line
 from jaxnet.check.slopes.probes import probes
@@ -40,8 +39,7 @@ def samples(program: Program) -> bool:
 def may_be_a_solver(gradients: Gradients) -> bool:
     """Whether the function or its rule is seen to iterate, or might do so unseen."""
     compiled = gradients.wide.compiled
-    unseen = compiled.function.jaxpr is None and compiled.eps == DOUBLE
-    unseen = unseen and not rounds_inside(gradients.as_run, gradients.wide)
+    unseen = compiled.function.jaxpr is None and gradients.wide.eps == DOUBLE
     return (
         unseen
         or loops.iterates(compiled.function.jaxpr)
@@ -66,7 +64,7 @@ def roughness(gradients: Gradients, leaf: Leaf, wanted: float) -> tuple[float, f
 
 def _jumps(gradients: Gradients, leaf: Leaf, places: Vector) -> tuple[float, float]:
     point, rule = gradients.wide, gradients.formula
-    entries, step = leaf.entries[point.sizes[leaf.span] > 0], point.compiled.eps**0.4
+    entries, step = leaf.entries[point.sizes[leaf.span] > 0], point.eps**0.4
     jumps = []
     for direction in probes(point, entries, gradients.claimed, gradients.rng):
         line = Line(point, direction, gradients.claimed)

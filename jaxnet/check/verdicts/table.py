@@ -35,6 +35,16 @@ class Witnesses:
     autodiff: Interval | None
     differences: Interval | None
 
+    def silenced(self) -> "Witnesses":
+        """The rule alone."""
+        return Witnesses(self.rule, None, None)
+
+
+def held_to(accepted: float, error: float, is_sharp: bool = True) -> Witnesses:
+    """The witnesses of one measured error. Within its limit, it counts only if it `is_sharp`."""
+    counts = is_sharp or not error <= accepted
+    return Witnesses(Interval(0, accepted), None, Interval(error, 0) if counts else None)
+
 
 def decide(witnesses: Witnesses) -> Verdict:
     """Differences decide, and autodiff refines them wherever they bear it out."""

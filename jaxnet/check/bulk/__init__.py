@@ -1,0 +1,1 @@
+"""Checking whole arrays where they lie, in a number of calls that does not grow with them."""

@@ -1,0 +1,236 @@
+"""One whole gradient beside a trusted one: by the worst entry, by length and by their sum."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxnet.check.access.adapters import Adapter, Array
+from jaxnet.check.access.compiled import SINGLE
+from jaxnet.check.access.layout import Leaf
+from jaxnet.check.access.sizes import length_of
+from jaxnet.check.bulk.gradients import Gradients
+from jaxnet.check.verdicts import rooms
+from jaxnet.check.verdicts.cotangents import Variant
+from jaxnet.check.verdicts.finding import COARSEST
+from jaxnet.check.verdicts.rooms import PEAK, Room, of_kind, slack
+from jaxnet.check.verdicts.table import Witnesses, decide, held_to
+
+OUTLIER = 64
+"""A small entry may lose to cancellation this many times the leaf's mean error, of its largest."""
+
+OWN_SCALE = 4
+"""How many times its share of the room one entry may take beyond that."""
+
+ZERO_ROUNDINGS = 16
+"""How many roundings of its terms a gradient of zero may come to."""
+
+
+class Norms(NamedTuple):
+    """Of some sizes: the largest, the Euclidean length and the sum.
+
+    The sum sees what the others miss, a fault in very many small entries beside a few large ones.
+    """
+
+    peak: float
+    length: float
+    total: float
+
+
+class Fit(NamedTuple):
+    """How a gradient lies within some rooms.
+
+    Attributes:
+        witnesses: For the table.
+        error: The relative error, by the largest entry or by length, whichever is worse.
+        scale: The size of the largest entry, or of its terms.
+        rooms: The allowances that were taken.
+    """
+
+    witnesses: Witnesses
+    error: float
+    scale: float
+    rooms: list[Room]
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """A leaf's gradient and the one that it is held to.
+
+    Attributes:
+        gradients: All those under the same cotangent.
+        leaf: The leaf.
+        hand: What the rule gave.
+        trusted: What it should have given.
+        is_formula: Whether the rule ran wider than it does for the user.
+        variant: How the cotangent came, if not plainly.
+    """
+
+    gradients: Gradients
+    leaf: Leaf
+    hand: Array
+    trusted: Array
+    is_formula: bool = False
+    variant: Variant | None = None
+
+    @cached_property
+    def fit(self) -> Fit:
+        """Within rounding of the trusted entries themselves, or else within the fewest rooms."""
+        found = self.within([], self.trusted)
+        if decide(found.witnesses) == "ok":
+            return found
+        return rooms.with_fewest(self._rooms(), lambda taken: self.within(taken, self._scale))
+
+    def would_fit(self, hand: Array) -> bool:
+        """Whether another gradient would pass, with the same rooms."""
+        found = replace(self, hand=hand).within(self.fit.rooms, self._scale)
+        return decide(found.witnesses) == "ok"
+
+    def within(self, taken: list[Room], scale: Array) -> Fit:
+        on, vanishing = self.gradients.on, self._vanishing if taken else 0
+        level = Norms(*on.numbers(_norms, scale))
+        level = Norms(
+            *(max(a, vanishing * self.leaf.size**p) for a, p in zip(level, _POWERS, strict=True))
+        )
+        if taken:
+            noise, rest = self._noise_and_rest(taken, scale)
+            allowed, off = (Norms(*on.numbers(_norms, a)) for a in (noise, rest))
+        else:  # the usual case, in few passes over the arrays
+            allowed, off = Norms(*(self._share * a for a in level)), self._gap_norms
+        limits = PEAK * allowed.peak, allowed.length, allowed.total
+        load = max(_ratio(a, b) for a, b in zip(off, limits, strict=True))
+        if load <= 1 and off.peak > (extra := self._extra(off, level)):
+            noise, rest = self._noise_and_rest(taken, scale)
+            load = max(load, on.numbers(_worst_entry, rest, noise, extra)[0])
+        is_sharp = _relative(off, level) <= COARSEST
+        return Fit(held_to(1, load, is_sharp), _relative(self._gap_norms, level), level.peak, taken)
+
+    def worst(self) -> tuple[int, float]:
+        """The place of the entry that is furthest beyond its room, and that room."""
+        on = self.gradients.on
+        noise, rest = self._noise_and_rest(self.fit.rooms, self._scale)
+        extra = self._extra(*(Norms(*on.numbers(_norms, a)) for a in (rest, self._scale)))
+        place, room = on.numbers(_furthest, self._gaps, rest, noise, extra)
+        return place, room + self._underflow
+
+    @property
+    def _share(self) -> float:
+        """A formula need be no finer than one rounding of the user's dtype."""
+        eps = self.gradients.as_run.eps
+        return eps if self.is_formula else slack(eps) / 2
+
+    @property
+    def _scale(self) -> Array:
+        return self.gradients.scale[self.leaf.number]
+
+    @cached_property
+    def _vanishing(self) -> float:
+        return self.gradients.vanishing(self.leaf)
+
+    @property
+    def _underflow(self) -> float:
+        return rooms.underflow(self.leaf.dtype, self.variant.weight if self.variant else 1)
+
+    @cached_property
+    def _gaps(self) -> Array:
+        return self.gradients.on.compute(_gaps, self.hand, self.trusted, self._underflow)
+
+    @cached_property
+    def _gap_norms(self) -> Norms:
+        return Norms(*self.gradients.on.numbers(_norms, self._gaps, are_sizes=True))
+
+    def _extra(self, off: Norms, level: Norms) -> float:
+        mean = max(_ratio(off.total, level.total), self.gradients.wide.eps)
+        return OUTLIER * min(mean, 1) * level.peak
+
+    def _noise_and_rest(self, taken: list[Room], scale: Array) -> tuple[Array, Array]:
+        on = self.gradients.on
+        noise = on.compute(_noise, scale, self._share, of_kind(taken, "noise"))
+        return noise, on.compute(_rest, self._gaps, of_kind(taken, "gap"))
+
+    def _rooms(self) -> Iterator[Room]:
+        gradients, on, i = self.gradients, self.gradients.on, self.leaf.number
+        eps = (gradients.formula if self.is_formula else gradients.as_run).eps
+        margin = rooms.margin(eps)
+        if gradients.rtol:
+            yield Room("rtol", "gap", gradients.rtol * on.numbers(_norms, self._scale)[0])
+        if self._vanishing:
+            lost = max(ZERO_ROUNDINGS * eps, slack(eps))
+            yield Room("zero gradient", "gap", lost * self._vanishing)
+        if not self.is_formula and gradients.plain:
+            plain = gradients.plain[i]
+            if self.variant:
+                plain = list(gradients.under(self.variant, gradients.as_run.compiled.autodiff))[i]
+            loss, overflow = on.compute(_loss, plain, gradients.autodiff[i], margin)
+            yield Room("autodiff loses as much", "noise", loss)
+            if self.variant:
+                yield Room("autodiff loses as much", "gap", overflow)
+        elif not self.is_formula and (share := rooms.without_baseline(eps)):
+            yield Room("no baseline", "noise", on.compute(_noise, self._scale, share, []))
+        drift, jump = gradients.around[i]
+        # A half-precision kernel is expected to keep in float32 what plain autodiff keeps.
+        times = margin * eps / gradients.as_run.eps if eps <= SINGLE else 1.0
+        if eps <= SINGLE or not gradients.plain:
+            yield Room("conditioning", "noise", on.compute(_noise, drift, times, []))
+        yield Room("kink nearby", "gap", jump)
+
+
+_POWERS = 0, 0.5, 1
+
+
+def _ratio(part: float, whole: float) -> float:
+    return (
+        float(np.nan_to_num(np.divide(part, whole), posinf=math.inf)) if part < math.inf else part
+    )
+
+
+def _relative(gaps: Norms, level: Norms) -> float:
+    return max(_ratio(gaps.peak, level.peak), _ratio(gaps.length, level.length))
+
+
+def _norms(on: Adapter, array: Array, are_sizes: bool = False) -> tuple[Array, Array, Array]:
+    sizes = array if are_sizes else on.xp.abs(on.finite(on.working(array)))
+    peak = on.xp.max(sizes)
+    return peak, length_of(on, sizes, peak), on.xp.sum(sizes)
+
+
+def _gaps(on: Adapter, hand: Array, trusted: Array, underflow: Any) -> Array:
+    """How far each entry is off. Where the truth is not finite, nothing is."""
+    xp, hand, trusted = on.xp, on.working(hand), on.working(trusted)
+    gaps = xp.abs(xp.nan_to_num(hand, nan=math.inf, posinf=math.inf, neginf=math.inf) - trusted)
+    gaps = xp.nan_to_num(gaps - 0 * trusted, nan=0.0, posinf=math.inf)
+    return _rest(on, gaps, [underflow])
+
+
+def _noise(on: Adapter, scale: Array, share: Any, others: list[Array]) -> Array:
+    return reduce(on.xp.maximum, others, share * on.xp.abs(on.finite(on.working(scale))))
+
+
+def _rest(on: Adapter, gaps: Array, forgiven: list[Any]) -> Array:
+    if not forgiven:
+        return gaps
+    rest = gaps - sum(forgiven[1:], forgiven[0])
+    return on.xp.where(rest > 0, rest, 0.0)
+
+
+def _loss(on: Adapter, plain: Array, trusted: Array, margin: Any) -> tuple[Array, Array]:
+    """What plain autodiff loses, with a margin, and infinity where it overflows."""
+    gaps = on.xp.abs(on.working(plain) - on.working(trusted))
+    return margin * on.finite(gaps), on.xp.where(on.xp.isfinite(gaps), 0.0, math.inf)
+
+
+def _worst_entry(on: Adapter, rest: Array, noise: Array, extra: Any) -> tuple[Array]:
+    return (on.xp.max(rest / rooms.alone(on, noise, extra, OWN_SCALE)),)
+
+
+def _furthest(
+    on: Adapter, gaps: Array, rest: Array, noise: Array, extra: Any
+) -> tuple[Array, Array]:
+    """An entry beyond the room that it has alone, or else one that adds most to a sum's excess."""
+    xp, alone = on.xp, rooms.alone(on, noise, extra, OWN_SCALE)
+    room = xp.where(xp.any(rest > alone), alone, noise)
+    place = xp.argmax(xp.reshape(rest - room, (-1,)))
+    return place, xp.reshape(room + on.finite(gaps - rest), (-1,))[place]

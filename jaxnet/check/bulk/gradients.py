@@ -1,0 +1,159 @@
+"""Every gradient of whole arrays under one cotangent, each computed when it is first needed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from jaxnet.check.access.adapters import Adapter, Array, Arrays
+from jaxnet.check.access.compiled import Program
+from jaxnet.check.access.layout import Leaf
+from jaxnet.check.access.site import Site
+from jaxnet.check.access.sizes import distance, size
+from jaxnet.check.verdicts.cotangents import Cotangent, Variant, times
+from jaxnet.check.verdicts.rooms import slack
+
+FLIPS = 2
+"""How many other signs of a cotangent show the size of terms that cancel under its own."""
+
+STEADY = 16
+"""A jump is this many times what the gradient drifts by on either side of it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Gradients:
+    """The gradients, leaf by leaf.
+
+    Attributes:
+        as_run: The site in the user's dtypes.
+        wide: The site at the next precision, which may be the same.
+        cotangent: The cotangent.
+        rng: The source of directions and signs.
+        rtol: The error that the user accepts, as a share of each leaf's gradient.
+        tick: Called now and then during long work, so that progress can be shown.
+    """
+
+    as_run: Site
+    wide: Site
+    cotangent: Cotangent
+    rng: np.random.Generator
+    rtol: float
+    tick: Callable[[], None]
+
+    def weighted(self, cotangent: Cotangent) -> "Gradients":
+        """The same under another cotangent."""
+        return replace(self, cotangent=cotangent)
+
+    @property
+    def on(self) -> Adapter:
+        return self.as_run.on
+
+    @property
+    def has_autodiff(self) -> bool:
+        return self.wide.compiled.autodiff is not None
+
+    @property
+    def formula(self) -> Site:
+        """The widest site at which the rule runs."""
+        return self.wide if self.wide.runs_rule else self.as_run
+
+    @cached_property
+    def hand(self) -> Arrays:
+        """The rule's gradient as the user gets it."""
+        return self.run(self.as_run, self.as_run.compiled.rule)
+
+    @cached_property
+    def claimed(self) -> Arrays:
+        """The rule's gradient at its widest."""
+        site = self.formula
+        return self.hand if site is self.as_run else self.run(site, site.compiled.rule)
+
+    @cached_property
+    def autodiff(self) -> Arrays:
+        """Autodiff's gradient at the next precision."""
+        return self.run(self.wide, self.wide.compiled.autodiff)
+
+    @cached_property
+    def plain(self) -> Arrays | None:
+        """Autodiff's in the user's dtypes, if a wider one can show what it loses there."""
+        program = (
+            self.has_autodiff and self.wide is not self.as_run and self.as_run.compiled.autodiff
+        )
+        return self.run(self.as_run, program) if program else None
+
+    @property
+    def best(self) -> Arrays:
+        """The best gradient that comes cheap: autodiff's, or else the formula's."""
+        return self.autodiff if self.has_autodiff else self.claimed
+
+    @cached_property
+    def flipped(self) -> list["Gradients"]:
+        """The same under the cotangent with other signs, if there are several outputs."""
+        on, values = self.on, self.cotangent.values
+        count = FLIPS * (self.as_run.compiled.outputs.size > 1)
+        flips = (times(on, values, on.signs(values, self.rng)) for _ in range(count))
+        return [self.weighted(Cotangent("mixed signs", flip)) for flip in flips]
+
+    @cached_property
+    def scale(self) -> Arrays:
+        """Each entry's size, or that of its terms if they cancel, which other signs reveal."""
+        columns = zip(self.best, *(other.best for other in self.flipped), strict=True)
+        return [self.on.compute(_largest, *column) for column in columns]
+
+    @cached_property
+    def around(self) -> list[tuple[Array, Array]]:
+        """How far the best gradient drifts, and how far it jumps, within a rounding of the input."""
+        site, program = self._best_program
+        nudge, step = site.nudge(self.rng), self.as_run.eps
+        row = [self.run(site, program, site.moved(nudge, k * step)) for k in (-2, -1, 1, 2)]
+        return [self.on.compute(_drift_and_jump, *column) for column in zip(*row, strict=True)]
+
+    def vanishing(self, leaf: Leaf) -> float:
+        """For a leaf whose gradient is zero or mere noise, the slope that its size stands for."""
+        (site, program), on, i = self._best_program, self.on, leaf.number
+        values, outputs = self.cotangent.values, self.as_run.compiled.outputs.size
+        height = max(self.as_run.height.length / outputs**0.5, 1)
+        usual = size(on, values).length / outputs**0.5 * height / site.typical[i]
+        if size(on, [self.scale[i]]).length > slack(4 * site.eps) * usual * leaf.size**0.5:
+            return 0
+        # Noise changes wholly when the inputs move by a few roundings.
+        near = self.run(site, program, site.moved(site.nudge(self.rng), 8 * site.eps))[i]
+        here = self.best[i]
+        return usual if size(on, [here]).length <= 4 * distance(on, [here], [near]).length else 0
+
+    def under(self, variant: Variant, program: Program | None) -> Iterator[Array]:
+        """What a program gives for each leaf when the cotangent comes as a variant."""
+        self.tick()
+        weights = [float(weight) for weight, _ in variant.terms]
+        terms = [self.as_run.gradient(program, part) for _, part in variant.terms]
+        return (self.on.compute(_weighted, list(a), weights) for a in zip(*terms, strict=True))
+
+    def run(self, site: Site, program: Program | None, x: Arrays | None = None) -> Arrays:
+        """What a program gives under this cotangent."""
+        self.tick()
+        return site.gradient(program, self.cotangent.values, x)
+
+    @property
+    def _best_program(self) -> tuple[Site, Program | None]:
+        if self.has_autodiff:
+            return self.wide, self.wide.compiled.autodiff
+        return self.formula, self.formula.compiled.rule
+
+
+def _largest(on: Adapter, first: Array, *others: Array) -> Array:
+    sizes = on.xp.abs(on.finite(on.working(first)))
+    return on.xp.maximum(sizes, _largest(on, *others)) if others else sizes
+
+
+def _drift_and_jump(on: Adapter, *row: Array) -> tuple[Array, Array]:
+    xp = on.xp
+    far_left, left, right, far_right = map(on.working, row)
+    drift = on.finite(xp.minimum(xp.abs(far_left - left), xp.abs(far_right - right)))
+    jump = on.finite(xp.maximum(xp.abs(right - left), xp.abs(far_right - far_left)))
+    return drift, xp.where(jump > STEADY * drift, jump, 0.0)
+
+
+def _weighted(on: Adapter, terms: Arrays, weights: list[float]) -> Array:
+    first, *rest = (on.working(a) * weight for a, weight in zip(terms, weights, strict=True))
+    return sum(rest, first)
