@@ -12,6 +12,7 @@ from jaxnet.check.access.adapters import Arrays, size_of
 from jaxnet.check.access.compiled import DOUBLE, Subject
 from jaxnet.check.access.layout import Leaf
 from jaxnet.check.access.site import Site, site_as_run
+from jaxnet.check.access.sizes import times
 from jaxnet.check.access.widest import widest
 from jaxnet.check.attempts import Refusal, optional
 from jaxnet.check.bulk import gradients as in_bulk
@@ -163,6 +164,8 @@ def _with_measured_precision(site: Site) -> Site:
     is_known = jaxpr and not jaxprs.holds(jaxpr, Trait.RAW_BUFFERS | Trait.KERNEL)
     if is_known and not site.compiled.subject.reference:
         return site
+    if precision.is_whole(site):
+        return replace(site, is_whole=True)
     return replace(site, eps=precision.measured(site))
 
 
@@ -171,7 +174,7 @@ def _rehearse(site: Site, cotangent: Arrays) -> None:
     refusals = []
     for factor in 1.0, 0.0:
         try:
-            site.gradient(site.compiled.rule, cotangents.times(site.on, cotangent, factor))
+            site.gradient(site.compiled.rule, times(site.on, cotangent, factor))
             return
         except Refusal as refusal:
             refusals.append(refusal)

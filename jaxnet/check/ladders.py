@@ -27,7 +27,7 @@ class Ladders:
     ) -> None:
         self.site, self.plan, self.batch_size = as_run, plan, batch_size
         point = point_of(as_run)
-        start = Gradients(point, point if wide is as_run else point_of(wide), rng)
+        start = Gradients(point, point if wide is as_run else point_of(wide), (as_run, wide), rng)
         self.gradients = start.weighted(self._vector(plan.main.values))
 
     def answers(

@@ -302,4 +302,4 @@ def test_one_entry_among_very_many_is_named(size):
     entry, x = size // 7, np.random.default_rng(0).uniform(-1, 1, size).astype(np.float32)
     f = with_rule(tanh, lambda g, x: ((g / jnp.cosh(x) ** 2).at[entry].multiply(2),))
     (row,) = jn.check_vjp(f, x, raises=False).rows
-    assert (row.verdict, row.index, row.coverage) == ("wrong", (entry,), "probes")
+    assert (row.verdict, row.index, row.coverage) == ("wrong", (entry,), "length")

@@ -40,6 +40,7 @@ class Site:
         y: The results.
         eps: The precision that the function has here, which may be coarser than its dtypes'.
         runs_rule: Whether the rule can be run at this precision.
+        is_whole: Whether the results were seen to be whole numbers wherever x lies.
     """
 
     compiled: Compiled
@@ -49,6 +50,7 @@ class Site:
     y: Arrays
     eps: float
     runs_rule: bool = True
+    is_whole: bool = False
 
     @property
     def is_small(self) -> bool:

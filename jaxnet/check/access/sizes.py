@@ -1,10 +1,10 @@
-"""The sizes of arrays, worked out where the arrays lie."""
+"""Sizes, single entries and products of arrays, worked out where the arrays lie."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jaxnet.check.access.adapters import Adapter, Array, size_of
+from jaxnet.check.access.adapters import Adapter, Array, Arrays, size_of
 
 
 class Size(NamedTuple):
@@ -46,6 +46,12 @@ def place_of_largest(on: Adapter, array: Array) -> int:
     return int(on.numbers(_place_of_largest, array)[0])
 
 
+def times(on: Adapter, arrays: Sequence[Array], factors: float | Arrays) -> Arrays:
+    """Each array times one number, or times its twin."""
+    factors = factors if isinstance(factors, list) else [factors] * len(arrays)
+    return [on.compute(_product, *pair) for pair in zip(arrays, factors, strict=True)]
+
+
 def peak_and_length(on: Adapter, array: Array) -> tuple[Array, Array]:
     """A `Size`, inside a computation."""
     sizes = on.xp.abs(on.finite(on.working(array)))
@@ -63,6 +69,10 @@ def length_of(on: Adapter, array: Array, peak: Array) -> Array:
 def difference(on: Adapter, first: Array, second: Array) -> Array:
     """`first − second` in the working dtype."""
     return on.working(first) - on.working(second)
+
+
+def _product(on: Adapter, values: Array, factor: Any) -> Array:
+    return values * factor
 
 
 def _nonzero(on: Adapter, array: Array) -> tuple[Array]:

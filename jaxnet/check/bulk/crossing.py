@@ -17,10 +17,9 @@ import numpy as np
 from jaxnet.check.access.adapters import Adapter, Array, Arrays
 from jaxnet.check.access.layout import Leaf, Vector, rms
 from jaxnet.check.access.site import Site, away_from_zero, in_proportion
-from jaxnet.check.access.sizes import entry_of, peak_and_length, size
+from jaxnet.check.access.sizes import entry_of, peak_and_length, size, times
 from jaxnet.check.slopes import ladder
 from jaxnet.check.slopes.probes import narrow
-from jaxnet.check.verdicts.cotangents import times
 from jaxnet.core.trees import float_info
 
 Shape: TypeAlias = Callable[[Adapter, Array, Array, Array, Any], Array]

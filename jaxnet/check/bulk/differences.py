@@ -11,6 +11,7 @@ from jaxnet.check.access.sizes import count_zeros, entry_of, place_of_largest
 from jaxnet.check.bulk import crossing
 from jaxnet.check.bulk.crossing import Crossing, Shape, Trial
 from jaxnet.check.slopes import ladder
+from jaxnet.check.slopes.precision import ROUGH
 from jaxnet.check.verdicts.finding import TOO_NOISY, TWO_SLOPES
 from jaxnet.check.verdicts.table import Interval, Witnesses, decide, held_to
 
@@ -25,9 +26,6 @@ SHARP = 0.04
 
 KINKED = 2.5
 """The point is on kinks if their room is this many times the noise. Rounding alone gives 1.7."""
-
-ROUGH = 0.02
-"""Noise beyond this share of the outputs is no rounding: the step is too wide for the function."""
 
 
 class Judgement(NamedTuple):
@@ -193,7 +191,8 @@ class Differences:
         found = found._replace(
             place=place, numeric=Interval(slope.centre, slope.radius + rule.radius)
         )
-        if not slope.meets(rule):
+        on_stairs = claim == 0 and samples.still[:, : ladder.SHORT].all() and best.slope
+        if not (slope.meets(rule) or on_stairs):
             return found._replace(witnesses=Witnesses(rule, None, slope))
         if not found.is_off:
             return found._replace(place=None)
@@ -205,8 +204,10 @@ class Differences:
             trial.site.typical[trial.leaf.number],
         )
         rung = np.abs(np.log(samples.steps / (2 * found.crossing.step * unit))).argmin()
-        if best.kink or not slope.meets(
-            Interval(float(samples.quotients[:, rung].mean()), rule.radius)
+        if (
+            on_stairs
+            or best.kink
+            or not slope.meets(Interval(float(samples.quotients[:, rung].mean()), rule.radius))
         ):
             return found._replace(
                 witnesses=replace(found.witnesses, differences=None), reason=TWO_SLOPES

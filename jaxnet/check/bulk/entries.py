@@ -171,10 +171,11 @@ class Comparison:
         elif not self.is_formula and (share := rooms.without_baseline(eps)):
             yield Room("no baseline", "noise", on.compute(_noise, self._scale, share, []))
         drift, jump = gradients.around[i]
-        # A half-precision kernel is expected to keep in float32 what plain autodiff keeps.
-        times = margin * eps / gradients.as_run.eps if eps <= SINGLE else 1.0
-        if eps <= SINGLE or not gradients.plain:
-            yield Room("conditioning", "noise", on.compute(_noise, drift, times, []))
+        if eps <= SINGLE:
+            times = margin * eps / gradients.as_run.eps
+        else:  # it is expected to keep in float32 what plain autodiff keeps, or else its function
+            times = 0 if gradients.plain else gradients.share_inside
+        yield Room("conditioning", "noise", on.compute(_noise, drift, float(times), []))
         yield Room("kink nearby", "gap", jump)
 
 

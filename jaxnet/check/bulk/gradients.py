@@ -10,8 +10,9 @@ from jaxnet.check.access.adapters import Adapter, Array, Arrays
 from jaxnet.check.access.compiled import Program
 from jaxnet.check.access.layout import Leaf
 from jaxnet.check.access.site import Site
-from jaxnet.check.access.sizes import distance, size
-from jaxnet.check.verdicts.cotangents import Cotangent, Variant, times
+from jaxnet.check.access.sizes import distance, size, times
+from jaxnet.check.slopes import precision
+from jaxnet.check.verdicts.cotangents import Cotangent, Variant
 from jaxnet.check.verdicts.rooms import slack
 
 FLIPS = 2
@@ -103,11 +104,15 @@ class Gradients:
 
     @cached_property
     def around(self) -> list[tuple[Array, Array]]:
-        """How far the best gradient drifts, and how far it jumps, within a rounding of the input."""
+        """How far the best gradient drifts, and how far it jumps, as x moves by a rounding."""
         site, program = self._best_program
         nudge, step = site.nudge(self.rng), self.as_run.eps
         row = [self.run(site, program, site.moved(nudge, k * step)) for k in (-2, -1, 1, 2)]
         return [self.on.compute(_drift_and_jump, *column) for column in zip(*row, strict=True)]
+
+    @cached_property
+    def share_inside(self) -> float:
+        return precision.share_inside(self.as_run, self.wide)
 
     def vanishing(self, leaf: Leaf) -> float:
         """For a leaf whose gradient is zero or mere noise, the slope that its size stands for."""

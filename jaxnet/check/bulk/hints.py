@@ -6,12 +6,11 @@ import numpy as np
 
 from jaxnet.check.access.adapters import Adapter, Array
 from jaxnet.check.access.layout import Leaf
-from jaxnet.check.access.sizes import count_zeros, distance, size
+from jaxnet.check.access.sizes import count_zeros, distance, size, times
 from jaxnet.check.bulk.crossing import Crossing
 from jaxnet.check.bulk.entries import Comparison
 from jaxnet.check.bulk.gradients import Gradients
 from jaxnet.check.reports import words
-from jaxnet.check.verdicts.cotangents import times
 from jaxnet.check.verdicts.rooms import slack
 
 

@@ -131,6 +131,12 @@ class Questions:
                 self._trial(tried, leaf, claims, mixed), room, [1.0] * mixed + levels
             )
 
+        if main.as_run.is_whole and not size(on, [main.hand[i]]).peak:
+            return Answer(
+                replace(
+                    self._row(main, leaf, 0), error=0, scale=0, resolution=0, excuses=("stairs",)
+                )
+            )
         if is_seconded and differences([main], 1).confirm(on_kinks=leaf in self._kinked):
             return Answer(Row("ok", "", error=0))
         tried = [main, *main.flipped, *(() if is_seconded else others)]
@@ -164,7 +170,7 @@ class Questions:
         return (gradients.claimed if leaf in self._refuted else gradients.best)[leaf.number]
 
     def _answer(self, found: Comparison, question: str) -> Answer:
-        """The row for a comparison. A fault stands unless differences at its worst entry lift it."""
+        """The row for a comparison. A fault stands unless a ladder at its worst entry lifts it."""
         gradients, on, leaf, fit = found.gradients, found.gradients.on, found.leaf, found.fit
         verdict, excuses = (
             decide(fit.witnesses),

@@ -75,6 +75,11 @@ class Measurement:
         """Whether `slope ± tolerance` lies outside what was measured."""
         return bool(abs(slope - self.best.slope) > self.reach + tolerance)
 
+    def is_outrun_by(self, step: float) -> bool:
+        """Whether such a step leaves the domain, or is too wide to measure this slope."""
+        secant = self.line.central(4 * step)
+        return step > self.best.step / 4 and not abs(secant - self.best.slope) <= CLEAR * self.reach
+
     def above_stairs(self) -> "Measurement":
         """This measurement or, if it fits on one tread of very fine stairs, one that climbs them.
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxnet.check.access.adapters import Adapter, Array
+from jaxnet.check.access.adapters import Adapter, Array, Arrays
 from jaxnet.check.access.compiled import BRAIN, DOUBLE, SINGLE
 from jaxnet.check.access.site import Site
-from jaxnet.check.access.sizes import distance, size
+from jaxnet.check.access.sizes import distance, size, times
 
 FINE, SMALL_STEP, COARSE = 3e-7, 2.0**-13, 2.0**-6
 """Steps, as shares of each entry: a few roundings of float32, less than one of TF32, and a few of
@@ -21,8 +21,18 @@ bfloat16. Over each, a smooth function in the next finer dtype is all but a stra
 ROUNDINGS = 32
 """A third difference of a function that is as fine as its dtype is within this many roundings."""
 
+DRAWS = 3
+"""How many random points a size is taken from. One alone can be small by chance."""
+
 GROWTH = 16
 """From the small step to the coarse one, rounding grows by less than this. Curvature grows more."""
+
+
+ROUGH = 0.02
+"""Noise beyond this share of the outputs is no rounding, but a leap or a very steep part."""
+
+INSIDE = 4
+"""A function that rounds a value inside is off by over 1/4 of what one rounding of x does."""
 
 
 class Roughness(NamedTuple):
@@ -55,7 +65,8 @@ def is_rough(site: Site, eps: float) -> bool:
 
     def once() -> bool:
         found = roughness(site, step, rng)
-        return not found.change or found.noise > share * (site.height.length + found.slope)
+        height = site.height.length
+        return not found.change or share * (height + found.slope) < found.noise < ROUGH * height
 
     return once() and once()  # one step alone may cross a kink
 
@@ -77,6 +88,39 @@ def measured(site: Site) -> float:
     leaves = (roughness(site, COARSE, rng, leaf) for leaf in range(len(site.x)))
     shares = [(min(r.noise, most) - own) / r.slope for r in leaves if r.noise < r.change]
     return min(max([eps, *shares]), BRAIN)
+
+
+def share_inside(as_run: Site, wide: Site) -> float:
+    """From 0 to 1, how nearly the function loses as much as one rounding of its input would cost.
+
+    It is near 0 for one that computes in float32 from half-precision arguments.
+    """
+    if wide is as_run:
+        return 1
+    rng, on, lost, moved = np.random.default_rng(0), as_run.on, 0.0, 0.0
+    for _ in range(DRAWS):
+        x = as_run.moved(as_run.nudge(rng), as_run.eps)
+        exact = wide.output(x)
+        lost += distance(on, as_run.output(x), exact).length
+        moved += distance(on, exact, wide.y).length
+    return min(INSIDE * lost / moved, 1) if moved else 1
+
+
+def is_whole(site: Site) -> bool:
+    """Whether the outputs are whole numbers, here and far away, so that they have no slope."""
+    on, rng = site.on, np.random.default_rng(0)
+
+    def holds(y: Arrays) -> bool:
+        return all(on.numbers(_are_whole, array)[0] for array in y)
+
+    if site.eps > SINGLE or site.height.peak * SINGLE > 1 / 16 or not holds(site.y):
+        return False
+    points = (site.moved(site.nudge(rng), step) for step in (1 / 64, 1 / 2))
+    return all(holds(site.output(times(on, x, share))) for x in points for share in (1.0, 1 / 32))
+
+
+def _are_whole(on: Adapter, array: Array) -> tuple[Array]:
+    return (on.xp.all(array == on.xp.round(array)),)
 
 
 def _third_difference(on: Adapter, *values: Array) -> Array:

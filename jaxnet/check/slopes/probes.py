@@ -61,7 +61,7 @@ def worst_entry(line: Line, step: float) -> int:
     def miss(start: int, stop: int) -> float:
         part = Line(line.point, Direction(entries[start:stop], values[start:stop]), line.claimed)
         slope = (4 * part.central(step) - part.central(2 * step)) / 3
-        return slope - part.direction.dot(line.claimed)
+        return float(np.nan_to_num(slope - part.direction.dot(line.claimed), nan=np.inf))
 
     return int(entries[narrow(miss, len(entries))])
 

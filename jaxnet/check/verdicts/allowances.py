@@ -20,6 +20,9 @@ FINEST = 64 * DOUBLE
 SHRINKS = 2.0 ** -np.array([1, 2, 3, 4, 6, 8, 10, 12])
 """The shares of the input at which a saturated function is looked at for its steep part."""
 
+FURTHER = 1.5
+"""And the share at which its slope must still be small."""
+
 STEEPER = 1.25
 """How much steeper that part must be. A scale-free function is as steep at every share."""
 
@@ -40,6 +43,9 @@ def saturation(gradients: Gradients, eps: float) -> Vector:
         )
         peak = shrink * slope > reach
         reach, steepest = np.where(peak, shrink * slope, reach), np.where(peak, slope, steepest)
+    # A slope that merely passes through 0, as beside a target, is as steep further out.
+    outside = largest([gradients.nearby(FURTHER * gradients.reference_point.x)])
+    steepest = np.where(outside < steepest / ROUNDINGS, steepest, 0)
     hidden = gradients.resolvable > ROUNDINGS * gradients.scale
     roundings = ROUNDINGS if eps <= SINGLE else 1  # half precision has no more to spare
     lost = np.minimum(roundings * gradients.resolvable, STEEP_ROUNDINGS * steepest)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxnet.check.access.adapters import NUMPY
 from jaxnet.check.access.compiled import SINGLE, Program
 from jaxnet.check.access.layout import Leaf, Vector, length, relative_error
+from jaxnet.check.slopes import precision
 from jaxnet.check.verdicts import allowances, rooms
 from jaxnet.check.verdicts.cotangents import Variant
 from jaxnet.check.verdicts.excuses import name_of
@@ -100,21 +101,20 @@ class AsRun:
             yield Room("no baseline", "noise", share * level)
         # A half-precision kernel is expected to keep in float32 what plain autodiff keeps.
         is_half, moved = eps > SINGLE, eps * gradients.sensitivity
-        if is_half and loss is not None:
-            yield Room("conditioning", "entry", margin * moved)
-        else:
-            yield Room("conditioning", "noise", moved if is_half else margin * moved)
+        if is_half and loss is None:  # or, with none to show that, what its function keeps
+            yield Room("conditioning", "noise", precision.share_inside(*gradients.sites) * moved)
+        yield Room("conditioning", "entry" if is_half else "noise", margin * moved)
         # Terms that cancel may lose as many digits as the leaf, or as any other sum.
         small = np.where(
             gradients.may_cancel, np.inf, gradients.allowed(allowances.small_entry, eps)
         )
         yield Room(name_of(allowances.small_entry), "entry", small)
-        for allow, precision in (
+        for allow, fineness in (
             (allowances.zero_gradient, max(eps, slack(eps) / AUTODIFF_MARGIN)),
             (allowances.saturation, eps),
             (allowances.kink_nearby, eps),
         ):
-            yield Room(name_of(allow), "gap", gradients.allowed(allow, precision))
+            yield Room(name_of(allow), "gap", gradients.allowed(allow, fineness))
         yield Room("rtol", "gap", gradients.accepted)
 
     @property

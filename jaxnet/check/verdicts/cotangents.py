@@ -9,7 +9,7 @@ from jax.tree_util import keystr
 from jaxnet.check.access.adapters import Adapter, Array, Arrays
 from jaxnet.check.access.compiled import Program
 from jaxnet.check.access.site import Site
-from jaxnet.check.access.sizes import size
+from jaxnet.check.access.sizes import size, times
 from jaxnet.check.verdicts import solvers
 from jaxnet.core.trees import float_info
 
@@ -93,12 +93,6 @@ def variants(
         yield Variant(f"times 2^{power:.0f}", [(2**-power, times(on, cotangent, 2**power))])
 
 
-def times(on: Adapter, arrays: Arrays, factors: float | Arrays) -> Arrays:
-    """Each array times one number, or times its twin."""
-    factors = factors if isinstance(factors, list) else [factors] * len(arrays)
-    return [on.compute(_product, *pair) for pair in zip(arrays, factors, strict=True)]
-
-
 def _mixed(site: Site, rng: np.random.Generator) -> Cotangent:
     """Random signs and sizes, none near 0. A lone number gets +1, as from `jax.grad`."""
     on = site.on
@@ -151,7 +145,3 @@ def _share(on: Adapter, array: Array, whole: Any) -> Array:
 
 def _half(on: Adapter, values: Array, signs: Array, side: Any) -> Array:
     return values * (signs == side)
-
-
-def _product(on: Adapter, values: Array, factor: Any) -> Array:
-    return values * factor

@@ -65,6 +65,11 @@ class Dispute:
         return replace(self.witnesses, differences=None) if holds else None
 
     @cached_property
+    def is_terraced(self) -> bool:
+        """Whether the outputs move only by leaps that are no rounding."""
+        return self.gradients.sites[0].is_whole or self.measured.is_terraced
+
+    @cached_property
     def rivals(self) -> Vector:
         """The rungs at which two runs in a row clearly measure the claim, not the chosen slope."""
         samples, best = self.measured.samples, self.measured.best
@@ -190,6 +195,9 @@ def stairs(dispute: Dispute) -> Witnesses | None:
     be a search that has not ended, and autodiff, which sees only the tread, is no evidence.
     """
     measured = dispute.measured
+    is_still = measured.samples.still[:, 0].all() or dispute.gradients.sites[0].is_whole
+    if dispute.claimed == 0 and is_still and dispute.is_terraced:
+        return dispute.accept(True)
     finer = dispute.rivals[dispute.rivals < measured.best.rung]
     if not len(finer):
         return None
@@ -224,7 +232,15 @@ def zeros_through_stairs(dispute: Dispute) -> bool:
     """They are no evidence, even if the leaps are wide enough to allow them."""
     measured = dispute.measured
     is_blind = dispute.claimed == 0 and measured.is_on_stairs
-    return is_blind and not (measured.is_terraced or _rounds_on_purpose(dispute))
+    return is_blind and not (dispute.is_terraced or _rounds_on_purpose(dispute))
+
+
+def zeros_on_unseen_stairs(dispute: Dispute) -> bool:
+    """Without a trace, stairs that are meant cannot be told from a rounding inside."""
+    measured, compiled = dispute.measured, dispute.gradients.wide.compiled
+    is_unseen = not (compiled.function.jaxpr or compiled.autodiff)
+    is_wide = min(map(abs, measured.first_moves), default=0) > FINEST_STAIRS * measured.line.unit
+    return is_unseen and is_wide and zeros_through_stairs(dispute)
 
 
 def underflow(dispute: Dispute) -> bool:
@@ -251,6 +267,7 @@ DOUBTS: tuple[tuple[Callable[[Dispute], bool], tuple[Verdict, ...], str], ...] =
         "the slope is infinite here, so no rule is right. Check inside the domain",
     ),
     (zeros_through_stairs, ("ok",), TWO_SLOPES),
+    (zeros_on_unseen_stairs, ("wrong",), TWO_SLOPES),
     (
         underflow,
         ("wrong",),

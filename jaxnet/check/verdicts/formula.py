@@ -100,7 +100,8 @@ class Formula:
         is_bare = np.isnan(self.autodiff) & (self.claimed == 0)
         zero = gradients.allowed(allowances.zero_gradient, point.eps)
         zero = np.where(is_bare, 0, zero * eps / point.eps)
-        terms = gradients.allowed(allowances.cancelled_terms, point.eps)
+        own = slack(eps) / allowances.ROUNDINGS if point is as_run else point.eps
+        terms = gradients.allowed(allowances.cancelled_terms, own)
         if (self.gaps <= strict + zero + terms).all():  # the others take ten times as many runs
             names = map(name_of, (allowances.zero_gradient, allowances.small_entry))
             return strict, 0, dict(zip(names, (zero, terms), strict=True))
@@ -114,7 +115,11 @@ class Formula:
         saturation, _, small = (gradients.allowed(name, point.eps) for name in kinds)
         # A rule may round a slope to 0 on purpose, once float32 could no longer show it.
         clamped = max(min(as_run.eps, SINGLE) / point.eps, 1)
-        rooms = np.where(self.claimed == 0, clamped * saturation, saturation), zero, small
+        rooms = (
+            np.where(self.claimed == 0, clamped * saturation, saturation),
+            zero,
+            np.maximum(small, terms),
+        )
         excused = dict(zip(map(name_of, kinds), rooms, strict=True)) | {"rtol": gradients.accepted}
         return strict, 2 * CONSTANTS * eps * amplified, excused
 
@@ -178,9 +183,8 @@ class Formula:
         heard = np.isfinite(autodiff) and (single or agreed)
         heard_as = Interval(autodiff if single else claimed, 0) if heard else None
         witnesses = Witnesses(Interval(claimed, tolerance), heard_as, numeric)
-        witnesses, excuses, reason = settle(
-            Dispute(self.gradients, self.around, measured, witnesses)
-        )
+        dispute = Dispute(self.gradients, self.around, measured, witnesses)
+        witnesses, excuses, reason = settle(dispute)
         verdict = decide(witnesses)
 
         miss, strict = abs(claimed - numeric.centre), length(self.strict[entries] * values)
@@ -193,7 +197,7 @@ class Formula:
         seen = strict + float(measured.best.bound) + (0 if kinked else miss)
         if kinked and measured.best.kink and verdict == "ok" and not excuses:
             excuses = ("kink",)
-        if not self.claimed[entries].any() and measured.is_terraced:  # jumps inflated the noise
+        if not self.claimed[entries].any() and dispute.is_terraced:  # jumps inflated the noise
             seen, excuses = strict, excuses or ("stairs",)
         if single and (agreed or self._beside_kink(int(entries[0]), measured)):
             seen = min(seen, max(self.rounding[entries[0]], np.nan_to_num(self.gaps[entries[0]])))
@@ -268,7 +272,8 @@ class Formula:
         if joint.verdict == "ok":
             return joint, joint.resolution + float(measured.best.kink)
         entry = worst_entry(measured.line, float(measured.best.step))
-        finding = replace(self.examine(entry), coverage="probes")
+        finding, alone = self._weigh(axis(entry))
+        finding = replace(finding, coverage="probes")
         seconded = not self.disputed[direction.entries].any()
         if (
             finding.verdict != "ok"
@@ -278,6 +283,10 @@ class Formula:
             return finding, np.inf
         if seconded and self.around.jumps[direction.entries].any():  # several kinks in a row
             return replace(finding, excuses=("kinks that meet",)), np.inf
+        others = direction.entries != entry
+        move = float(measured.best.step * np.abs(direction.values[~others][0]))
+        if others.any() and not alone.best.kink and alone.is_outrun_by(move):
+            return self._probe(Direction(*(a[others] for a in direction)))[0], np.inf
         reason = _JOINT.format(joint.hand, *joint.numeric)
         return replace(finding, witnesses=joint.witnesses, reason=reason), np.inf
 

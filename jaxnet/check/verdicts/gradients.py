@@ -11,15 +11,22 @@ import numpy as np
 from jaxnet.check.access.compiled import SINGLE, Widened
 from jaxnet.check.access.layout import Vector, rms
 from jaxnet.check.access.point import Point
+from jaxnet.check.access.site import Site
 from jaxnet.check.programs import loops
 from jaxnet.check.programs.jaxprs import constants_eps
+from jaxnet.check.slopes.precision import DRAWS
 from jaxnet.check.verdicts.rooms import slack
-
-DRAWS = 3
-"""How many random draws a scale is taken from. One alone can be small by chance."""
 
 NEIGHBOURS = 16
 """How many opposite pairs of neighbouring points are sampled, at most."""
+
+
+def unseen_eps(eps: float) -> float:
+    """How good the constants and tolerances are taken to be in code without a trace.
+
+    It may approximate or iterate unseen, as far as a user of precision `eps` could never notice.
+    """
+    return min(slack(eps) / 8, max(eps / 64, slack(SINGLE) / 8))
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +36,7 @@ class Gradients:
     Attributes:
         as_run: The point in the user's dtypes.
         wide: The point at the best precision, which may be the same.
+        sites: The sites that these two were made from.
         rng: The source of probes and neighbours.
         rtol: The error that the user accepts, as a share of each leaf's gradient.
         tick: Called now and then during long work, so that progress can be shown.
@@ -36,6 +44,7 @@ class Gradients:
 
     as_run: Point
     wide: Point
+    sites: tuple[Site, Site]
     rng: np.random.Generator
     rtol: float = 0.0
     tick: Callable[[], None] = lambda: None
@@ -76,6 +85,8 @@ class Gradients:
             return self.formula.eps
         source, floor = compiled.source, min(SINGLE, self.as_run.eps)
         jaxprs = [source.function.jaxpr, source.rule and source.rule.jaxpr]
+        if not jaxprs[1]:
+            return max(self.formula.eps, floor, unseen_eps(self.as_run.eps))
         rounded = max(map(constants_eps, jaxprs)) if all(jaxprs) else source.eps
         return max(min(source.eps, rounded), floor)  # a rule cannot be coarser than its function
 
@@ -159,7 +170,7 @@ class Gradients:
         quickly has less room in which to act.
         """
         point = self.as_run
-        heights = np.abs(point.cotangent) * np.nan_to_num(np.abs(point.y), posinf=0)
+        heights = np.abs(point.cotangent) * self._heights
         fed = np.full(len(point.x), np.nan)
         if self.signs:
             ones = ~point.unweighted
@@ -222,6 +233,22 @@ class Gradients:
     def sign_flipped_cotangents(self, count: int) -> Iterator[Vector]:
         """The cotangent and others of its size, since terms may cancel under this one alone."""
         return (sign * self.wide.cotangent for sign in islice(cycle([1, *self.signs]), count))
+
+    @property
+    def _heights(self) -> Vector:
+        """Each output's size, or that of the terms that it is measured to round, as GELU's tail."""
+        as_run, wide = self.as_run, self.wide
+        if wide is as_run or (as_run.compiled.function.jaxpr and wide.compiled.autodiff):
+            return largest([as_run.y])  # autodiff shows what such terms cost
+        heights, is_dead = largest([as_run.y]), as_run.y == 0
+        for _ in range(DRAWS):
+            x = as_run.compiled.inputs.rounded(as_run.x + SINGLE**0.5 * as_run.nudge(self.rng))
+            y = as_run.output(x)
+            terms = largest([2 * (y - wide.output(x)) / as_run.eps])
+            heights = np.maximum(heights, np.where(terms > 4 * np.abs(y), terms, 0))
+            is_dead &= y == 0
+        # An output that stays 0 resolves nothing that float32 would lose beside the others.
+        return np.where(is_dead, np.maximum(heights, rms(heights) * SINGLE / as_run.eps), heights)
 
     def _roughness(self, offset: Vector) -> Vector:
         """A third difference, all on one side of the point, since it may be a kink."""

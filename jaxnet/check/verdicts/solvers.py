@@ -4,8 +4,10 @@ from math import comb
 
 import numpy as np
 
+from jaxnet.check.access.adapters import NUMPY
 from jaxnet.check.access.compiled import DOUBLE, Compiled, Program
-from jaxnet.check.access.layout import Leaf, Vector, largest_finite, length
+from jaxnet.check.access.layout import Leaf, largest_finite, length
+from jaxnet.check.access.site import away_from_zero
 from jaxnet.check.programs import jaxprs, loops
 from jaxnet.check.slopes.differences import Line
 from jaxnet.check.slopes.probes import probes
@@ -55,18 +57,22 @@ def roughness(gradients: Gradients, leaf: Leaf, wanted: float) -> tuple[float, f
     function's jumps are less than `wanted`, or if there are none.
     """
     found = 0.0, 0.0
-    # A loop in Python may never end far from the point.
-    for reach in REACHES if gradients.wide.compiled.function.jaxpr else REACHES[:1]:
+    for reach in REACHES:
         if found[0] < max(wanted, SMOOTH):
-            found = max(found, _jumps(gradients, leaf, reach * SHARES))
+            # A loop in Python may never end far from the point, and is safest towards 0.
+            inwards = reach > REACHES[0] and not gradients.wide.compiled.function.jaxpr
+            found = max(found, _jumps(gradients, leaf, reach, inwards))
     return found
 
 
-def _jumps(gradients: Gradients, leaf: Leaf, places: Vector) -> tuple[float, float]:
+def _jumps(gradients: Gradients, leaf: Leaf, reach: float, inwards: bool) -> tuple[float, float]:
     point, rule = gradients.wide, gradients.formula
     entries, step = leaf.entries[point.sizes[leaf.span] > 0], point.eps**0.4
-    jumps = []
+    jumps, places = [], reach * ((SHARES + 1.1) / 2 if inwards else SHARES)
     for direction in probes(point, entries, gradients.claimed, gradients.rng):
+        if inwards:
+            shares = away_from_zero(NUMPY, gradients.rng.random(len(entries)))
+            direction = direction._replace(values=-shares * np.nan_to_num(point.x[entries]))
         line = Line(point, direction, gradients.claimed)
         points = (rule.compiled.inputs.rounded(line.position(t)) for t in places)
         claimed = [direction.dot(rule.gradient(rule.compiled.rule, x)) for x in points]

@@ -42,7 +42,7 @@ class Witnesses:
 
 def held_to(accepted: float, error: float, is_sharp: bool = True) -> Witnesses:
     """The witnesses of one measured error. Within its limit, it counts only if it `is_sharp`."""
-    counts = is_sharp or not error <= accepted
+    counts = error > accepted or (is_sharp and error <= accepted)
     return Witnesses(Interval(0, accepted), None, Interval(error, 0) if counts else None)
 
 
