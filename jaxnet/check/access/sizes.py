@@ -26,6 +26,13 @@ def distance(on: Adapter, first: Sequence[Array], second: Sequence[Array]) -> Si
     return size(on, [on.compute(difference, a, b) for a, b in zip(first, second, strict=True)])
 
 
+def ratio(part: float, whole: float) -> float:
+    """`part / whole`, but 0 if there is no part, and infinite if either is unknown."""
+    if not part:
+        return 0.0
+    return part / whole if whole and not math.isnan(part / whole) else math.inf
+
+
 def count_of(on: Adapter, test: str, arrays: Sequence[Array]) -> int:
     """How many entries pass one of the array API's tests, such as `isnan`."""
     return sum(on.numbers(_passing, array, test=test)[0] for array in arrays)

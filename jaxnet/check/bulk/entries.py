@@ -6,12 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jaxnet.check.access.adapters import Adapter, Array
 from jaxnet.check.access.compiled import SINGLE
 from jaxnet.check.access.layout import Leaf
-from jaxnet.check.access.sizes import length_of
+from jaxnet.check.access.sizes import length_of, ratio, size
 from jaxnet.check.bulk.gradients import Gradients
 from jaxnet.check.verdicts import rooms
 from jaxnet.check.verdicts.cotangents import Variant
@@ -24,6 +22,9 @@ OUTLIER = 64
 
 OWN_SCALE = 4
 """How many times its share of the room one entry may take beyond that."""
+
+LEAST_MARGIN = 2
+"""How many times plain autodiff's error a large half-precision gradient may have."""
 
 ZERO_ROUNDINGS = 16
 """How many roundings of its terms a gradient of zero may come to."""
@@ -55,6 +56,10 @@ class Fit(NamedTuple):
     scale: float
     rooms: list[Room]
 
+    @property
+    def excuses(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(room.name for room in self.rooms))
+
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
@@ -84,6 +89,15 @@ class Comparison:
             return found
         return rooms.with_fewest(self._rooms(), lambda taken: self.within(taken, self._scale))
 
+    @cached_property
+    def angle(self) -> tuple[float, float]:
+        """The cosine between the two and the ratio of their lengths, if the trusted one has one."""
+        on = self.gradients.on
+        ours, theirs = (size(on, [array]).length for array in (self.hand, self.trusted))
+        if not theirs:
+            return math.nan, math.nan
+        return on.numbers(_cosine, self.hand, self.trusted, ours or 1.0, theirs)[0], ours / theirs
+
     def would_fit(self, hand: Array) -> bool:
         """Whether another gradient would pass, with the same rooms."""
         found = replace(self, hand=hand).within(self.fit.rooms, self._scale)
@@ -101,7 +115,7 @@ class Comparison:
         else:  # the usual case, in few passes over the arrays
             allowed, off = Norms(*(self._share * a for a in level)), self._gap_norms
         limits = PEAK * allowed.peak, allowed.length, allowed.total
-        load = max(_ratio(a, b) for a, b in zip(off, limits, strict=True))
+        load = max(ratio(a, b) for a, b in zip(off, limits, strict=True))
         if load <= 1 and off.peak > (extra := self._extra(off, level)):
             noise, rest = self._noise_and_rest(taken, scale)
             load = max(load, on.numbers(_worst_entry, rest, noise, extra)[0])
@@ -143,7 +157,7 @@ class Comparison:
         return Norms(*self.gradients.on.numbers(_norms, self._gaps, are_sizes=True))
 
     def _extra(self, off: Norms, level: Norms) -> float:
-        mean = max(_ratio(off.total, level.total), self.gradients.wide.eps)
+        mean = max(ratio(off.total, level.total), self.gradients.wide.eps)
         return OUTLIER * min(mean, 1) * level.peak
 
     def _noise_and_rest(self, taken: list[Room], scale: Array) -> tuple[Array, Array]:
@@ -163,8 +177,12 @@ class Comparison:
         if not self.is_formula and gradients.plain:
             plain = gradients.plain[i]
             if self.variant:
-                plain = list(gradients.under(self.variant, gradients.as_run.compiled.autodiff))[i]
-            loss, overflow = on.compute(_loss, plain, gradients.autodiff[i], margin)
+                plain = gradients.under(self.variant, gradients.as_run.compiled.autodiff)[i]
+            # Over many entries, chance hardly moves the loss, and half precision needs less margin.
+            times = (
+                margin if eps <= SINGLE else min(margin, LEAST_MARGIN + 16 / self.leaf.size**0.5)
+            )
+            loss, overflow = on.compute(_loss, plain, gradients.autodiff[i], times)
             yield Room("autodiff loses as much", "noise", loss)
             if self.variant:
                 yield Room("autodiff loses as much", "gap", overflow)
@@ -182,20 +200,19 @@ class Comparison:
 _POWERS = 0, 0.5, 1
 
 
-def _ratio(part: float, whole: float) -> float:
-    return (
-        float(np.nan_to_num(np.divide(part, whole), posinf=math.inf)) if part < math.inf else part
-    )
-
-
 def _relative(gaps: Norms, level: Norms) -> float:
-    return max(_ratio(gaps.peak, level.peak), _ratio(gaps.length, level.length))
+    return max(ratio(gaps.peak, level.peak), ratio(gaps.length, level.length))
 
 
 def _norms(on: Adapter, array: Array, are_sizes: bool = False) -> tuple[Array, Array, Array]:
     sizes = array if are_sizes else on.xp.abs(on.finite(on.working(array)))
     peak = on.xp.max(sizes)
     return peak, length_of(on, sizes, peak), on.xp.sum(sizes)
+
+
+def _cosine(on: Adapter, first: Array, second: Array, *lengths: float) -> tuple[Array]:
+    first, second = on.working(first) / lengths[0], on.working(second) / lengths[1]
+    return (on.dot(on.finite(on.cast(first, on.dtype(second))), on.finite(second)),)
 
 
 def _gaps(on: Adapter, hand: Array, trusted: Array, underflow: Any) -> Array:

@@ -1,8 +1,9 @@
 """Every gradient of whole arrays under one cotangent, each computed when it is first needed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from jaxnet.check.access.compiled import Program
 from jaxnet.check.access.layout import Leaf
 from jaxnet.check.access.site import Site
 from jaxnet.check.access.sizes import distance, size, times
+from jaxnet.check.bulk.crossing import Trial
 from jaxnet.check.slopes import precision
 from jaxnet.check.verdicts.cotangents import Cotangent, Variant
 from jaxnet.check.verdicts.rooms import slack
@@ -117,22 +119,34 @@ class Gradients:
     def vanishing(self, leaf: Leaf) -> float:
         """For a leaf whose gradient is zero or mere noise, the slope that its size stands for."""
         (site, program), on, i = self._best_program, self.on, leaf.number
-        values, outputs = self.cotangent.values, self.as_run.compiled.outputs.size
-        height = max(self.as_run.height.length / outputs**0.5, 1)
-        usual = size(on, values).length / outputs**0.5 * height / site.typical[i]
+        outputs = site.compiled.outputs.size
+        weight, height = size(on, self.cotangent.values).length, self.as_run.height.length
+        terms = weight / min(outputs, leaf.size) ** 0.5  # each entry may feed many outputs
+        usual = terms * max(height / outputs**0.5, 1) / site.typical[i]
         if size(on, [self.scale[i]]).length > slack(4 * site.eps) * usual * leaf.size**0.5:
             return 0
         # Noise changes wholly when the inputs move by a few roundings.
-        near = self.run(site, program, site.moved(site.nudge(self.rng), 8 * site.eps))[i]
-        here = self.best[i]
+        mixed = next(iter(self.flipped), self)
+        near = mixed.run(site, program, site.moved(site.nudge(self.rng), 8 * site.eps))[i]
+        here = mixed.best[i]
         return usual if size(on, [here]).length <= 4 * distance(on, [here], [near]).length else 0
 
-    def under(self, variant: Variant, program: Program | None) -> Iterator[Array]:
-        """What a program gives for each leaf when the cotangent comes as a variant."""
+    def under(self, variant: Variant, program: Program | None) -> Arrays:
+        """What a program gives when the cotangent comes as a variant."""
         self.tick()
         weights = [float(weight) for weight, _ in variant.terms]
         terms = [self.as_run.gradient(program, part) for _, part in variant.terms]
-        return (self.on.compute(_weighted, list(a), weights) for a in zip(*terms, strict=True))
+        return [self.on.compute(_weighted, list(a), weights) for a in zip(*terms, strict=True)]
+
+    def trial(self, leaf: Leaf, tried: list["Gradients"], claims: Arrays, mixed: int) -> Trial:
+        """A trial by differences of what is claimed under each of some cotangents."""
+        claims = [self.on.compute(_usable, claim, self.wide.x[leaf.number]) for claim in claims]
+        cotangents = [gradients.cotangent for gradients in tried]
+        return Trial(self.wide, leaf, cotangents, claims, mixed, self.rng, self.tick)
+
+    def widest_dtype(self, leaf: Leaf) -> np.dtype[Any]:
+        """The dtype in which the formula is judged."""
+        return self.formula.compiled.inputs.leaves[leaf.number].dtype
 
     def run(self, site: Site, program: Program | None, x: Arrays | None = None) -> Arrays:
         """What a program gives under this cotangent."""
@@ -144,6 +158,10 @@ class Gradients:
         if self.has_autodiff:
             return self.wide, self.wide.compiled.autodiff
         return self.formula, self.formula.compiled.rule
+
+
+def _usable(on: Adapter, claim: Array, x: Array) -> Array:
+    return on.finite(on.cast(claim, on.dtype(on.working(x))))
 
 
 def _largest(on: Adapter, first: Array, *others: Array) -> Array:

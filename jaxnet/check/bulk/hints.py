@@ -1,20 +1,28 @@
 """The likely mistake behind a wrong gradient of whole arrays, from hypotheses that are cheap."""
 
-import math
-
 import numpy as np
 
 from jaxnet.check.access.adapters import Adapter, Array
 from jaxnet.check.access.layout import Leaf
 from jaxnet.check.access.sizes import count_zeros, distance, size, times
 from jaxnet.check.bulk.crossing import Crossing
+from jaxnet.check.bulk.directions import keeping_ties
 from jaxnet.check.bulk.entries import Comparison
 from jaxnet.check.bulk.gradients import Gradients
 from jaxnet.check.reports import words
 from jaxnet.check.verdicts.rooms import slack
 
 
-def of_comparison(found: Comparison, place: int, batch_size: int | None) -> str:
+def of_comparison(found: Comparison, place: int, question: str, batch_size: int | None) -> str:
+    """For a gradient that is wrong beside a trusted one, at `place` most of all."""
+    gradients, leaf, hint = found.gradients, found.leaf, _mended(found, place, batch_size)
+    is_plain = not (found.variant or gradients.cotangent.coherent)
+    if question == "as_run" and is_plain and gradients.formula is not gradients.as_run:
+        return words.only_as_run(gradients.widest_dtype(leaf), leaf.dtype, hint)
+    return hint
+
+
+def _mended(found: Comparison, place: int, batch_size: int | None) -> str:
     """A hypothesis holds if the gradient passes once it is mended."""
     gradients, on, leaf = found.gradients, found.gradients.on, found.leaf
     hand, trusted = found.hand, found.trusted
@@ -26,7 +34,7 @@ def of_comparison(found: Comparison, place: int, batch_size: int | None) -> str:
         return words.ALL_ZERO
     if ignored := _ignored(gradients, leaf):
         return ignored
-    cosine, ratio = angle(on, hand, trusted)
+    cosine, ratio = found.angle
     if (factor := cosine * ratio) and found.would_fit(on.compute(_over, hand, factor)):
         counts = words.counts(leaf, gradients.as_run.compiled, batch_size)
         return words.factor(
@@ -62,21 +70,13 @@ def of_crossing(
         return words.ALL_ZERO
     if ignored := _ignored(gradients, leaf):
         return ignored
-    slopes, claims = found.slopes.ravel() / found.size, found.claims.ravel() / found.size
+    slopes, claims = found.slopes / found.size, found.claims / found.size
     factor, noise = float(claims @ slopes / (slopes @ slopes)), found.noise / found.size
     if factor and np.sqrt(np.mean((claims / factor - slopes) ** 2)) <= 1.5 * noise + room / 2:
         doubt = (2 * noise / len(slopes) ** 0.5 + room / 4) * max(1, abs(factor))
         counts = words.counts(leaf, gradients.as_run.compiled, batch_size)
         return words.factor(factor, doubt, counts, leaf.size > 1)
-    return _last_block(on, leaf, claimed, place)
-
-
-def angle(on: Adapter, hand: Array, true: Array) -> tuple[float, float]:
-    """The cosine between two gradients and the ratio of their lengths, if the true one has one."""
-    ours, theirs = (size(on, [array]).length for array in (hand, true))
-    if not theirs:
-        return math.nan, math.nan
-    return on.numbers(_cosine, hand, true, ours or 1.0, theirs)[0], ours / theirs
+    return _last_block(on, leaf, claimed, place) or _TIES * (found.shape is keeping_ties)
 
 
 def _ignored(gradients: Gradients, leaf: Leaf) -> str:
@@ -113,13 +113,6 @@ def _last_nonzero(on: Adapter, array: Array) -> list[Array]:
     return [xp.max(on.places(mark) * mark) for mark in (*(marks or [kept]), kept)]
 
 
-def _cosine(on: Adapter, first: Array, second: Array, *lengths: float) -> tuple[Array]:
-    first, second = (
-        on.finite(on.working(a)) / n for a, n in zip((first, second), lengths, strict=True)
-    )
-    return (on.dot(on.cast(first, on.dtype(second)), second),)
-
-
 def _over(on: Adapter, hand: Array, factor: float) -> Array:
     return on.working(hand) / factor
 
@@ -135,3 +128,6 @@ def _masked(on: Adapter, hand: Array, trusted: Array) -> Array:
 def _transposed(on: Adapter, hand: Array) -> Array:
     *batch, rows, columns = hand.shape
     return on.xp.reshape(on.xp.reshape(hand, (*batch, columns, rows)).mT, hand.shape)
+
+
+_TIES = "the rule is off where tied entries move as one: are ties paid more than once?"

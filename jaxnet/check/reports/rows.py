@@ -38,7 +38,7 @@ def of_formula(
     """The answer to the first question."""
     error = float(np.nan_to_num(found.miss / formula.gradients.level[found.entry]))
     if found.verdict == "ok" and not main:
-        return Answer(Row("ok", "", error=error, excuses=found.excuses))
+        return passed(error, found.excuses)
     row = replace(_shown(cotangent, formula, leaf, found), formula=found.verdict)
     if found.verdict != "ok":
         return (
@@ -59,7 +59,7 @@ def of_run(cotangent: str, run: AsRun, leaf: Leaf, main: bool, batch_size: int |
     if (verdict := decide(witnesses)) == "ok":
         # What one saturated output alone has lost says nothing of the leaf as a whole.
         is_lost = not main and "saturation" in excuses
-        return Answer(Row("ok", "", error=0 if is_lost else error, excuses=excuses))
+        return passed(0 if is_lost else error, excuses)
     reason = "" if verdict == "wrong" else HOPELESS
     found = replace(
         formula.examine(entry), witnesses=witnesses, hand=run.hand[entry], reason=reason
@@ -75,6 +75,11 @@ def of_run(cotangent: str, run: AsRun, leaf: Leaf, main: bool, batch_size: int |
         if verdict == "wrong"
         else Answer(row)
     )
+
+
+def passed(error: float = 0.0, excuses: tuple[str, ...] = ()) -> Answer:
+    """An answer that adds to an ok row only its error and its excuses."""
+    return Answer(Row("ok", "", error=error, excuses=excuses))
 
 
 def refused(cotangent: str, refusal: Refusal) -> Answer:

@@ -39,16 +39,18 @@ def of_solver(
     suspects = [leaf for leaf in rows if rows[leaf].verdict == "wrong" and miss(leaf) <= GROSS]
     if not (suspects and solvers.may_be_a_solver(gradients)):
         return {}
-    unseen = UNSEEN if gradients.wide.compiled.function.jaxpr else 0
     # Far away a solver may be much rougher, which is evidence enough for a small miss only.
     wanted = {leaf: miss(leaf) / MARGIN * (miss(leaf) <= LOOSEST) for leaf in suspects}
     jumps = {leaf: solvers.roughness(gradients, leaf, wanted[leaf]) for leaf in suspects}
-    limits = {leaf: max(MARGIN * sum(jumps[leaf]), unseen) for leaf in suspects}
-    near = [leaf for leaf in suspects if miss(leaf) <= limits[leaf]]
+    # One leaf's jumps are the whole solver's. Without a trace, only they show it to be one.
+    roughest = max(jumps.values())
+    is_seen = gradients.wide.compiled.function.jaxpr or roughest[0] > solvers.SMOOTH
+    limit = max(MARGIN * sum(roughest), UNSEEN if is_seen else 0)
+    near = [leaf for leaf in suspects if miss(leaf) <= limit]
     return {
         leaf: _held_to(row, miss(leaf), min(MARGIN * jumps[leaf][0], LOOSEST))
         for leaf, row in again(near, GROSS).items()
-        if row.verdict != "ok" or row.error <= limits[leaf]
+        if row.verdict != "ok" or row.error <= limit
     }
 
 

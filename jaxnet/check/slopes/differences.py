@@ -105,16 +105,15 @@ class Line:
 
     def _sample(self, steps: Vector) -> ladder.Samples:
         point = self.point
-        quotients, still = np.full((2, len(steps)), np.nan), np.zeros((2, len(steps)), bool)
         depends = np.zeros(len(point.y), bool)
-        for side, sign in enumerate((1, -1)):
-            for rung, t in enumerate(sign * steps):
-                changes, total = self.change(t)
-                if not np.isfinite(total):
-                    break  # the edge of the domain: go no further
-                moved = changes != 0
-                depends |= moved
-                quotients[side, rung], still[side, rung] = total / t, not moved.any()
+
+        def change(t: float) -> tuple[float, bool]:
+            changes, total = self.change(t)
+            moved = changes != 0
+            np.logical_or(depends, moved, out=depends, where=np.isfinite(total))
+            return total, not moved.any()
+
+        quotients, still = ladder.climb(change, steps)
         # If nothing moved, any one output might have, had it more digits.
         rounding = length(point.rounding[depends]) if depends.any() else point.rounding.max()
         size = max(rounding / point.eps, float(np.abs(point.cotangent).max()))

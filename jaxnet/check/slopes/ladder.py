@@ -8,6 +8,7 @@ up the ladder until a run contradicts a finer one, the tightest bound wins.
 Everything here is NumPy over leading axes, with the rungs on the last.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,21 @@ def full_ladder(eps: float, reach: float, shift: float = 0.0) -> Vector:
     """Steps, relative to the point's size, from the smallest that moves it up to `reach`."""
     rungs = max(SHORT, int(np.log(reach / eps) / np.log(ratio(eps))))
     return np.asarray(1.37 * eps * ratio(eps) ** (np.arange(rungs + 1) + shift))
+
+
+def climb(change: Callable[[float], tuple[float, bool]], steps: Vector) -> tuple[Vector, Vector]:
+    """The quotients to each side, and where the output stands still.
+
+    `change(t)` gives Φ(x + t) − Φ(x), and whether no output moved.
+    """
+    quotients, still = np.full((2, len(steps)), np.nan), np.zeros((2, len(steps)), bool)
+    for side, sign in enumerate((1, -1)):
+        for rung, t in enumerate(sign * steps):
+            total, is_still = change(t)
+            if not np.isfinite(total):
+                break  # the edge of the domain: go no further
+            quotients[side, rung], still[side, rung] = total / t, is_still
+    return quotients, still
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,9 @@ SHARES = np.linspace(-1, 1, 32)
 REACHES = (0.15, 0.6)
 """How far to look for a change in the count of iterations. The nearest says the most."""
 
+INWARDS = np.linspace(0.03, 0.9, len(SHARES))
+"""The shares by which x is shrunk instead of the last, if a loop could not be stopped."""
+
 SMOOTH = 1e-6
 """A slope that jumps by less than this has not met such a change."""
 
@@ -68,7 +71,7 @@ def roughness(gradients: Gradients, leaf: Leaf, wanted: float) -> tuple[float, f
 def _jumps(gradients: Gradients, leaf: Leaf, reach: float, inwards: bool) -> tuple[float, float]:
     point, rule = gradients.wide, gradients.formula
     entries, step = leaf.entries[point.sizes[leaf.span] > 0], point.eps**0.4
-    jumps, places = [], reach * ((SHARES + 1.1) / 2 if inwards else SHARES)
+    jumps, places = [], INWARDS if inwards else reach * SHARES
     for direction in probes(point, entries, gradients.claimed, gradients.rng):
         if inwards:
             shares = away_from_zero(NUMPY, gradients.rng.random(len(entries)))

@@ -23,6 +23,9 @@ class Interval(NamedTuple):
     def meets(self, other: "Interval") -> bool:
         return abs(self.centre - other.centre) <= self.radius + other.radius
 
+    def widened_by(self, room: float) -> "Interval":
+        return Interval(self.centre, self.radius + room)
+
     def stretched_to(self, value: float) -> "Interval":
         return Interval(self.centre, max(self.radius, abs(value - self.centre)))
 
