@@ -16,9 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from array_api_compat import array_namespace
+from jax.sharding import Mesh, NamedSharding
 
 from jaxnet.check.programs.promotion import at_least
 from jaxnet.core.programs.jitted import Jitted
+from jaxnet.core.sharding import explicitly_sharded
 from jaxnet.core.trees import float_info, is_inexact
 
 Array: TypeAlias = Any
@@ -111,10 +113,15 @@ class _Jax(_Device):
         return jnp
 
     def take(self, array: Array) -> Array:
-        return array if isinstance(array, jax.Array) else jax.device_put(array)
+        """Its shards stay where they are, on axes that the compiler manages for any reshape."""
+        array = array if isinstance(array, jax.Array) else jax.device_put(array)
+        if not explicitly_sharded(array):
+            return array
+        mesh = Mesh(array.sharding.mesh.devices, array.sharding.mesh.axis_names)
+        return jax.device_put(array, NamedSharding(mesh, array.sharding.spec))
 
     def placed(self, array: Array, like: Array) -> Array:
-        on_mesh = isinstance(getattr(like.sharding, "mesh", None), jax.sharding.Mesh)
+        on_mesh = isinstance(getattr(like.sharding, "mesh", None), Mesh)
         return jax.device_put(array, like.sharding) if on_mesh else array
 
     def cast(self, array: Array, dtype: Any) -> Array:
@@ -131,8 +138,14 @@ class _Jax(_Device):
         return jnp.sum(first * second)  # a matmul's precision is the user's to set
 
     def compute(self, computation: Callable[..., Any], *arrays: Any, **settings: Any) -> Any:
-        doubles = (getattr(a, "dtype", None) in _DOUBLES for a in jax.tree.leaves(arrays))
-        with jax.enable_x64(any(doubles)), jax.debug_nans(False), jax.debug_infs(False):
+        dtypes = [getattr(a, "dtype", None) for a in jax.tree.leaves(arrays)]
+        has_doubles = not _DOUBLES.isdisjoint([*dtypes, settings.get("dtype")])
+        with (
+            jax.enable_x64(has_doubles),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.set_mesh(None),
+        ):
             return Jitted(partial(computation, self, **settings))(*arrays)
 
 
@@ -222,11 +235,12 @@ def _sign(on: Adapter, drawn: Array) -> Array:
 
 
 def _jax_uniform(on: Adapter, like: Array, seed: Array) -> Array:
-    return jax.random.uniform(jax.random.key(seed), like.shape, on.working(like).dtype, -1, 1)
+    zeros = 0 * on.finite(on.working(like))  # they give the result its devices and its sharding
+    return zeros + jax.random.uniform(jax.random.key(seed), like.shape, zeros.dtype, -1, 1)
 
 
 def _torch() -> Any:
     return sys.modules["torch"]
 
 
-_DOUBLES = np.dtype(np.float64), np.dtype(np.complex128)
+_DOUBLES = {np.dtype(np.float64), np.dtype(np.complex128)}

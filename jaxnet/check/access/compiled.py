@@ -275,9 +275,12 @@ class Widened(Compiled):
 
     @cached_property
     def rule(self) -> Program | None:
-        return self._tried("the rule in a wider dtype", lambda: self._widened(self.source.rule))
+        return self._tried(
+            "the rule in a wider dtype",
+            lambda: self.source.rule and self._widened(self.source.rule),
+        )
 
-    def _widened(self, program: Any) -> Any:
+    def _widened(self, program: Program) -> Program:
         """What was traced in float32 runs as it is, unless promotion refuses its foreign code."""
         promoted = program.promoted()
         return promoted if self.wide else program

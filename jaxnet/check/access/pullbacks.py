@@ -149,7 +149,7 @@ def of_pair(
         return array.conj().clone() if is_tensor(array) else array + 0
 
     def pullback(floats: Tree, _: Tree, cotangents: list[Any]) -> list[Any]:
-        y = partition(function(floats, None), is_float)[0]
+        y = partition(pytorch.copied(forward(*arguments(floats))), is_float)[0]
         dy = pytorch.copied(refill(y, map(turned, cotangents)), y)
         given = pytorch.copied(backward(dy, *arguments(floats)))
         is_bare = not isinstance(given, tuple | list) or (len(args) == 1 and len(given) != 1)

@@ -11,7 +11,7 @@ from jaxnet.check.access.adapters import Adapter, Array
 from jaxnet.check.access.layout import Leaf, length
 from jaxnet.check.access.sizes import entry_of, place_of_largest, ratio, size, times
 from jaxnet.check.bulk import directions, hints
-from jaxnet.check.bulk.differences import Judgement
+from jaxnet.check.bulk.differences import Judgement, interval_of
 from jaxnet.check.bulk.entries import Comparison
 from jaxnet.check.bulk.gradients import Gradients
 from jaxnet.check.reports import words
@@ -29,7 +29,7 @@ def of_not_finite(gradients: Gradients, leaf: Leaf) -> Answer:
     autodiff = gradients.autodiff[leaf.number] if gradients.has_autodiff else None
     (place,) = on.numbers(_first_not_finite, hands, autodiff)
     best = _ladder(gradients, leaf, times(on, [hands], 0.0)[0], place)
-    row = _row(gradients, leaf, place, Interval(float(best.slope), float(best.bound + best.kink)))
+    row = _row(gradients, leaf, place, interval_of(best))
     slope = row.autodiff
     if math.isnan(slope) and best.bound < COARSEST * max(abs(best.slope), best.kink, 1):
         slope = float(best.slope)
@@ -62,7 +62,7 @@ def of_comparison(
     place, room = found.worst()
     best = _ladder(gradients, leaf, found.trusted, place)
     rule = Interval(entry_of(on, found.hand, place), room)
-    slope = Interval(float(best.slope), float(best.bound + best.kink))
+    slope = interval_of(best)
     # On a kink, autodiff picks one subgradient by convention, and any other is as good.
     trusted = None if best.kink else Interval(entry_of(on, found.trusted, place), 0)
     if (

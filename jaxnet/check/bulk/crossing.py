@@ -89,7 +89,12 @@ class Crossing:
 
     @property
     def is_kinked(self) -> bool:
-        return rms(self._row(3)) > KINKED * self.noise / NOISE
+        return self.kink > KINKED * self.noise / NOISE
+
+    @property
+    def kink(self) -> float:
+        """The most that kinks could explain. One at the point gives a quarter of the fourth."""
+        return rms(self._row(3))
 
     @property
     def safety(self) -> float:
@@ -152,7 +157,7 @@ class Trial:
         trial, eps = self.under(slice(self.mixed)), self.site.eps
         direction, step = self._direction(shape), min(WIDEST_STEP, 16 * eps ** (1 / 3))
         best, since = (RESOLVED, math.inf, step), 0
-        while step > eps and not (since == 2 and best[0] < RESOLVED):
+        while step > eps**0.8 and not (since == 2 and best[0] < RESOLVED):
             found = trial._walked(shape, step, [direction])
             if not found.size:
                 break  # the output stands still, and no finer step will move it

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from jaxnet.check.access.sizes import count_zeros, entry_of, ratio, size
 from jaxnet.check.bulk import directions
 from jaxnet.check.bulk.crossing import WIDEST_STEP, Crossing, Trial
@@ -89,7 +87,10 @@ class Differences:
         for shape in directions.evenly, directions.by_size:
             found = self._look(shape)
             if "kink" in found.excuses:  # any subgradients will do, if they are valid together
-                found = self._look(directions.keeping_ties)._replace(excuses=("kink",))
+                tied = self._look(directions.keeping_ties)
+                found = (
+                    tied._replace(excuses=("kink",)) if tied.is_off or tied.crossing.size else found
+                )
             yield found
             if (finest := min(finest, found.resolution)) <= min(SHARP, 16 * trial.site.eps**0.5):
                 break
@@ -126,8 +127,8 @@ class Differences:
 
     def _without_fault(self, found: Crossing) -> Judgement:
         """A look that found no fault counts only if it would have."""
-        height, excuses = self.trial.height, ()
-        resolution = ratio(found.unseen, found.size)
+        resolution, height = ratio(found.unseen, found.size), self.trial.height
+        excuses: tuple[str, ...] = ()
         # A gradient of about zero has no scale, so what went unseen must barely move the output.
         is_noise = max(found.size, found.claim) <= found.safety * found.noise
         is_faint = found.unseen <= without_baseline(self.trial.site.eps) * height
@@ -138,35 +139,41 @@ class Differences:
         reason = "" if decide(witnesses) == "ok" else TOO_NOISY
         return Judgement(witnesses, found, resolution, excuses, reason)
 
-    def _placed(self, found: Judgement, on_kinks: bool = False) -> Judgement:
+    def _placed(self, found: Judgement, looks_kinked: bool = False) -> Judgement:
         """A miss, with the entry that adds most to it measured alone, down to the finest steps."""
         crossing, trial = found.crossing, self.trial.under(found.crossing.columns)
         place, on = trial.locate(crossing), trial.site.on
         samples, claim = trial.at_entry(place, full=True), entry_of(on, trial.claims[0], place)
-        best = ladder.estimate(samples)
+        lower_half = samples.at(slice(max(len(samples.steps) // 2, ladder.SHORT)))
+        best, finest = ladder.estimate(samples), ladder.estimate(lower_half)
         # Unless the whole leaf is off, one entry must be so on the scale of the largest.
         scale = abs(claim) if found.is_off else PEAK * size(on, trial.claims[:1]).peak
-        rule = Interval(claim, self.room * scale)
-        slope = Interval(float(best.slope), float(best.bound + best.kink))
+        rule, slope = Interval(claim, self.room * scale), interval_of(best)
         placed = found._replace(place=place, numeric=slope.widened_by(rule.radius))
-        on_stairs = claim == 0 and _leaps(samples)
-        if not (slope.meets(rule) or on_stairs):
+        # Steps as wide as the crossing's may have climbed stairs that finer ones do not.
+        expected = min(ratio(crossing.miss, crossing.claim), 1) * abs(claim)
+        is_cleared = any(
+            interval_of(fine).meets(rule)
+            and fine.bound < max(expected, abs(best.slope - claim)) / 2
+            for fine in (best, finest)
+            if not fine.kink
+        )
+        is_cleared |= best.noise > HIDDEN_ROUNDING * samples.rounding  # it lies on a leap
+        if not (slope.meets(rule) or is_cleared):
             return placed._replace(witnesses=Witnesses(rule, None, slope))
         if not found.is_off:
             return found
-        # The steps of the crossing may have passed over kinks, or climbed stairs.
         excused = placed._replace(witnesses=found.witnesses.silenced())
-        if on_kinks or (best.kink and crossing.shape is not directions.keeping_ties):
+        if best.kink and crossing.shape is not directions.keeping_ties:
             return excused._replace(excuses=("kink",), reason=_KINKS)
-        is_cleared = slope.radius < ratio(crossing.miss, crossing.size) * abs(claim) / 2
-        return excused._replace(reason=TWO_SLOPES) if on_stairs or is_cleared else placed
+        if (looks_kinked or best.kink) and crossing.miss <= crossing.kink:
+            return excused._replace(reason=_KINKS)
+        return excused._replace(reason=TWO_SLOPES) if is_cleared else placed
 
 
-def _leaps(samples: ladder.Samples) -> bool:
-    """Whether the output stands still, and then moves at once by far more than its rounding."""
-    changes = np.abs(samples.quotients * samples.steps)[~samples.still]
-    least = np.fmin.reduce(changes, initial=math.inf)
-    return bool(samples.still[:, 0].all() and HIDDEN_ROUNDING * samples.rounding < least < math.inf)
+def interval_of(estimate: ladder.Estimate) -> Interval:
+    """Where a ladder puts any valid slope."""
+    return Interval(float(estimate.slope), float(estimate.bound + estimate.kink))
 
 
 _KINKS = (

@@ -111,7 +111,7 @@ class Comparison:
         )
         if taken:
             noise, rest = self._noise_and_rest(taken, scale)
-            allowed, off = (Norms(*on.numbers(_norms, a)) for a in (noise, rest))
+            allowed, off = (Norms(*on.numbers(_norms, a, are_sizes=True)) for a in (noise, rest))
         else:  # the usual case, in few passes over the arrays
             allowed, off = Norms(*(self._share * a for a in level)), self._gap_norms
         limits = PEAK * allowed.peak, allowed.length, allowed.total

@@ -35,7 +35,7 @@ def _mended(found: Comparison, place: int, batch_size: int | None) -> str:
     if ignored := _ignored(gradients, leaf):
         return ignored
     cosine, ratio = found.angle
-    if (factor := cosine * ratio) and found.would_fit(on.compute(_over, hand, factor)):
+    if abs(factor := cosine * ratio) > 0 and found.would_fit(on.compute(_over, hand, factor)):
         counts = words.counts(leaf, gradients.as_run.compiled, batch_size)
         return words.factor(
             factor, slack(gradients.as_run.eps) / 8 * max(1, abs(factor)), counts, leaf.size > 1
@@ -45,7 +45,7 @@ def _mended(found: Comparison, place: int, batch_size: int | None) -> str:
         return _last_block(on, leaf, hand, place) or words.zeros(
             f"{lost:,} of the {leaf.size:,} entries"
         )
-    if found.would_fit(on.compute(_masked, hand, trusted)):
+    if size(on, [trusted]).peak and found.would_fit(on.compute(_masked, hand, trusted)):
         return words.mask(f"{count_zeros(on, trusted):,} of the {leaf.size:,} entries")
     if (
         len(leaf.shape) > 1

@@ -26,12 +26,13 @@ class Questions:
         main: The gradients under the cotangent for which the rule must be shown right.
         others: The other cotangents.
         batch_size: For hints.
+        _seconded: The leaves that autodiff does not accuse, and whether each is on kinks.
     """
 
     main: Gradients
     others: list[Cotangent]
     batch_size: int | None
-    _seconded: dict[Leaf, tuple[str, ...]] = field(default_factory=dict, init=False)
+    _seconded: dict[Leaf, bool] = field(default_factory=dict, init=False)
 
     def answers(self, leaves: list[Leaf]) -> dict[Leaf, list[Answer]]:
         """Each leaf's answers, up to the first that is final."""
@@ -73,8 +74,8 @@ class Questions:
         is_wide = main.formula is not main.as_run
         found = Comparison(main, leaf, main.claimed[i], main.autodiff[i], is_wide)
         answer = answers.of_comparison(found, "formula", self.batch_size)
-        if decide(found.fit.witnesses) != "wrong":
-            self._seconded[leaf] = found.fit.excuses
+        if (verdict := decide(found.fit.witnesses)) != "wrong":
+            self._seconded[leaf] = verdict == "ok" and "kink nearby" in found.fit.excuses
         return answer
 
     def _formula_by_differences(self, others: list[Gradients], leaf: Leaf) -> Answer:
@@ -85,11 +86,14 @@ class Questions:
         room = rooms.slack(eps) / 2 if main.formula is main.as_run else eps
         room = max(room, rooms.without_baseline(eps), main.rtol)
         is_seconded = leaf in self._seconded
-        on_kinks = "kink nearby" in self._seconded.get(leaf, ())
+        on_kinks = self._seconded.get(leaf, False)
 
         def differences(mixed: list[Gradients], others: list[Gradients]) -> Differences:
             tried = mixed + others
-            claims = [(g.autodiff if is_seconded and not on_kinks else g.claimed)[i] for g in tried]
+            claims = [(g.autodiff if is_seconded else g.claimed)[i] for g in tried]
+            if on_kinks:  # there the rule's own subgradients are on trial
+                pairs, (_, jump) = zip(tried, claims, strict=True), main.around[i]
+                claims = [main.on.compute(_where, jump, g.claimed[i], a) for g, a in pairs]
             return Differences(main.trial(leaf, tried, claims, len(mixed)), room)
 
         if is_seconded and differences([main], []).confirms(on_kinks):
@@ -122,6 +126,10 @@ class Questions:
 
     def _trusted(self, gradients: Gradients, leaf: Leaf) -> Array:
         return (gradients.autodiff if leaf in self._seconded else gradients.claimed)[leaf.number]
+
+
+def _where(on: Adapter, marks: Array, first: Array, second: Array) -> Array:
+    return on.xp.where(marks != 0, on.working(first), on.working(second))
 
 
 def _are_equal(on: Adapter, first: Array, second: Array) -> tuple[Array]:

@@ -9,7 +9,7 @@ Everything here is NumPy over leading axes, with the rungs on the last.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -76,6 +76,11 @@ class Samples:
     rounding: Any
     size: Any
     eps: float
+
+    def at(self, rungs: Any) -> "Samples":
+        """Only some of the rungs."""
+        parts = {name: getattr(self, name)[..., rungs] for name in ("steps", "quotients", "still")}
+        return replace(self, **parts)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The slope along a line, measured as finely as it takes to confirm or refute a claim."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -89,10 +89,7 @@ class Measurement:
         keep = samples.steps > CLEAR * FINEST_STAIRS * line.unit
         if step > FINEST_STAIRS * line.unit or keep.sum() < ladder.SHORT:
             return self
-        wider = {
-            name: getattr(samples, name)[..., keep] for name in ("steps", "quotients", "still")
-        }
-        coarse = Measurement(line, replace(samples, **wider))
+        coarse = Measurement(line, samples.at(keep))
         apart = abs(coarse.best.slope - self.best.slope) / CLEAR
         if coarse.best.kink or not apart > coarse.reach + self.reach:
             return self

@@ -287,7 +287,8 @@ DOUBTS: tuple[tuple[Callable[[Dispute], bool], tuple[Verdict, ...], str], ...] =
 
 def settle(dispute: Dispute) -> tuple[Witnesses, tuple[str, ...], str]:
     """The witnesses for the table, the excuse that they rest on, and why they are silent if so."""
-    witnesses, names = dispute.witnesses, ()
+    witnesses = dispute.witnesses
+    names: tuple[str, ...] = ()
     for excuse in EXCUSES:
         if decide(witnesses) == "ok":
             break
