@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnet.check.access.adapters import Arrays, size_of
-from jaxnet.check.access.compiled import DOUBLE, Subject
+from jaxnet.check.access.adapters import TINY, Arrays, size_of
+from jaxnet.check.access.compiled import DOUBLE, SINGLE, Subject
 from jaxnet.check.access.layout import Leaf
 from jaxnet.check.access.site import Site, site_as_run
 from jaxnet.check.access.sizes import times
@@ -35,8 +35,8 @@ from jaxnet.core.validate import require_number
 PATIENCE = 2.0
 """After this many seconds, long work shows its progress."""
 
-SECOND_OPINION = 256
-"""A leaf of up to so many entries that does not pass in bulk is measured entry by entry."""
+GROSS = 0.02
+"""A fault of more than this share, found in bulk, is worth no ladders."""
 
 
 def check(
@@ -72,11 +72,12 @@ def check(
             return [Row("inconclusive", name, hint=obstacle)]
 
         # The rule must run, and whatever else stands for the function must give its values.
-        rng, is_large = np.random.default_rng(seed), not _suits_ladders(as_run)
+        rng, is_large = np.random.default_rng(seed), not (as_run.is_small or _iterates(as_run))
         real = received and as_run.compiled.outputs.reals(as_run.on, received, dual=True)
         plan = cotangents.plan(as_run, real, rng)
         _rehearse(as_run, plan.tried[0].values)
-        wide = widest(as_run, args, thrifty=is_large)
+        with_rule = as_run.compiled.eps > SINGLE or not is_large
+        wide = widest(as_run, args, with_rule=with_rule, thrifty=is_large)
         if words := values.disagreement(as_run, wide):
             return [Row("wrong", name, leaf="output", hint=words)]
 
@@ -89,7 +90,7 @@ def check(
 
 @dataclass(frozen=True, eq=False)
 class _Judge:
-    """Sends each leaf to the instrument that suits it: ladders, or whole arrays in bulk."""
+    """Puts the leaves to the instrument that suits them: ladders, or whole arrays in bulk."""
 
     name: str
     as_run: Site
@@ -102,23 +103,34 @@ class _Judge:
 
     def rows(self, rtol: float | None) -> list[Row]:
         leaves = [leaf for leaf in self.as_run.compiled.inputs.leaves if leaf.size]
-        rows = self._in_bulk([leaf for leaf in leaves if not self._suits_ladders(leaf)], rtol or 0)
-        doubts = [a for a, row in rows.items() if row.fails and a.size <= SECOND_OPINION]
-        closer = [a for a in leaves if a not in rows or (a in doubts and self.as_run.is_small)]
-        for leaf, row in self._by_ladders(closer, rtol).items():
-            if leaf not in rows or _overrules(row, rows[leaf]):
-                rows[leaf] = row
+        if self._suits_ladders:
+            rows = self._by_ladders(leaves, rtol)
+        else:
+            rows = self._in_bulk(leaves, rtol or 0)
+            doubts = [leaf for leaf in leaves if self._is_worth_ladders(rows[leaf])]
+            closer = self._by_ladders(doubts, rtol)
+            rows |= {leaf: row for leaf, row in closer.items() if _overrules(row, rows[leaf])}
         return [rows[a] if rtol is None else tolerances.within(rows[a], rtol) for a in leaves]
 
-    def _suits_ladders(self, leaf: Leaf) -> bool:
-        """With neither autodiff nor float64, ladders would have to measure every entry."""
-        wide = self.wide
-        is_fine = leaf.size <= SINGLY or wide.eps == DOUBLE or wide.compiled.autodiff
-        return _suits_ladders(self.as_run) and bool(is_fine)
+    @property
+    def _suits_ladders(self) -> bool:
+        """Ladders take hundreds of calls, and thousands with neither autodiff nor float64."""
+        compiled, largest = self.wide.compiled, self.wide.compiled.inputs.largest
+        if not self.as_run.is_small:
+            return _iterates(self.as_run)
+        is_quick = (
+            compiled.function.jaxpr and compiled.autodiff and self.as_run.compiled.function.jaxpr
+        )
+        is_fine = self.wide.eps == DOUBLE or compiled.autodiff
+        return bool(is_quick or largest <= (TINY if is_fine else SINGLY) or _iterates(self.as_run))
+
+    def _is_worth_ladders(self, row: Row) -> bool:
+        """Whether they may settle a doubt, explain a slight miss, or cheaply find a hint."""
+        is_slight = self.wide.eps <= SINGLE and not (row.verdict == "wrong" and row.error > GROSS)
+        is_tiny = self.as_run.compiled.inputs.largest <= TINY
+        return row.fails and self.as_run.is_small and (is_slight or is_tiny)
 
     def _in_bulk(self, leaves: list[Leaf], rtol: float) -> dict[Leaf, Row]:
-        if not leaves:
-            return {}
         main, others = self.plan.main, [c for c in self.plan.tried if c is not self.plan.main]
         tick = partial(self.report, 0, main.name)
         gradients = in_bulk.Gradients(self.as_run, self.wide, main, self.rng, rtol, tick)
@@ -141,10 +153,10 @@ class _Judge:
         return {leaf: row_of(self.name, leaf, answers[leaf], self.explain) for leaf in answers}
 
 
-def _suits_ladders(site: Site) -> bool:
-    """Whether it is small, or a solver or a sampler, whose slopes only ladders can judge."""
+def _iterates(site: Site) -> bool:
+    """Whether its trace is a solver's or a sampler's, whose slopes only ladders can judge."""
     function = site.compiled.function
-    return site.is_small or loops.iterates(function.jaxpr) or solvers.samples(function)
+    return loops.iterates(function.jaxpr) or solvers.samples(function)
 
 
 def _overrules(close: Row, bulk: Row) -> bool:

@@ -6,10 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from jaxnet.check.access.adapters import Arrays
+from jaxnet.check.access.adapters import NUMPY, Arrays
 from jaxnet.check.access.layout import Leaf, Vector
 from jaxnet.check.access.point import point_of
 from jaxnet.check.access.site import Site
+from jaxnet.check.access.sizes import size
 from jaxnet.check.attempts import Refusal
 from jaxnet.check.reports.rows import Answer, of_formula, of_run, refused
 from jaxnet.check.verdicts import cotangents
@@ -69,7 +70,7 @@ class Ladders:
 
     def _variants(self, gradients: Gradients) -> Iterator[Variant]:
         site = self.site
-        sizes = [site.on.take(gradients.scale[leaf.span]) for leaf in site.compiled.inputs.leaves]
+        sizes = [size(NUMPY, [gradients.scale[leaf.span]]) for leaf in site.compiled.inputs.leaves]
         for variant in cotangents.variants(site, self.plan.main.values, sizes, gradients.rng):
             yield variant._replace(terms=[(w, self._vector(part)) for w, part in variant.terms])
 

@@ -29,7 +29,10 @@ Array: TypeAlias = Any
 Arrays: TypeAlias = list[Array]
 
 SMALL = 2**17
-"""Up to this many numbers cost less to copy to the host than to compile or launch programs for."""
+"""Up to this many numbers cost less to copy to the host than to compile programs for."""
+
+TINY = 256
+"""A leaf of up to so many entries can be measured one entry at a time."""
 
 
 @dataclass(frozen=True)

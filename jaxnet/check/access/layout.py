@@ -78,7 +78,7 @@ class Layout:
         sizes = [math.prod(s) * (1 + (d.kind == "c")) for s, d in zip(shapes, dtypes, strict=True)]
         spans = [slice(end - n, end) for n, end in zip(sizes, accumulate(sizes), strict=True)]
         self.leaves = list(map(Leaf, range(len(likes)), paths, shapes, dtypes, spans, likes))
-        self.size = sum(sizes)
+        self.size, self.largest = sum(sizes), max(sizes, default=0)
         double = any(float_info(dtype).bits == 64 for dtype in dtypes)
         self.dtype = np.dtype(np.float64 if double else np.float32)
 

@@ -12,6 +12,7 @@ from jaxnet.check.access.adapters import (
     JAX,
     NUMPY,
     SMALL,
+    TINY,
     TORCH,
     Adapter,
     Array,
@@ -35,7 +36,7 @@ class Site:
     Attributes:
         compiled: The programs.
         fixed: The arguments that are not differentiated.
-        on: The adapter for these arrays. A small site is on the host.
+        on: The adapter for these arrays. A small site may be on the host.
         x: The arguments.
         y: The results.
         eps: The precision that the function has here, which may be coarser than its dtypes'.
@@ -152,10 +153,11 @@ def away_from_zero(on: Adapter, uniform: Array) -> Array:
 
 
 def _adapter_for(compiled: Compiled) -> Adapter:
-    leaves = compiled.inputs.leaves + compiled.outputs.leaves
-    if compiled.inputs.size + compiled.outputs.size <= SMALL:
+    """The arrays' own, unless working on the host is faster."""
+    inputs, outputs = compiled.inputs, compiled.outputs
+    kinds = {adapter_of(leaf.like) for leaf in inputs.leaves + outputs.leaves}
+    if inputs.size + outputs.size <= SMALL and (TORCH not in kinds or inputs.largest <= TINY):
         return NUMPY
-    kinds = {adapter_of(leaf.like) for leaf in leaves}
     if compiled.function.jaxpr is not None or kinds == {JAX}:
         return JAX
     return TORCH if kinds == {TORCH} else NUMPY

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxnet.check.access.sizes import count_zeros, entry_of, ratio, size
 from jaxnet.check.bulk import directions
 from jaxnet.check.bulk.crossing import WIDEST_STEP, Crossing, Trial
@@ -158,7 +160,8 @@ class Differences:
             for fine in (best, finest)
             if not fine.kink
         )
-        is_cleared |= best.noise > HIDDEN_ROUNDING * samples.rounding  # it lies on a leap
+        leap = np.fmax.reduce(finest.spreads * lower_half.steps[: len(finest.spreads)])
+        is_cleared |= leap > HIDDEN_ROUNDING * samples.rounding and not best.kink  # or lies by one
         if not (slope.meets(rule) or is_cleared):
             return placed._replace(witnesses=Witnesses(rule, None, slope))
         if not found.is_off:

@@ -132,9 +132,8 @@ class Comparison:
 
     @property
     def _share(self) -> float:
-        """A formula need be no finer than one rounding of the user's dtype."""
         eps = self.gradients.as_run.eps
-        return eps if self.is_formula else slack(eps) / 2
+        return rooms.of_formula(eps) if self.is_formula else slack(eps) / 2
 
     @property
     def _scale(self) -> Array:

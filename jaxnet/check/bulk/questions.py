@@ -58,7 +58,8 @@ class Questions:
             yield main.cotangent, partial(self._as_run, main)
         while others:
             yield others[0].cotangent, partial(self._as_run, others.pop(0))
-        for variant in cotangents.variants(main.as_run, main.cotangent.values, main.best, main.rng):
+        sizes = [size(main.on, [gradient]) for gradient in main.best]
+        for variant in cotangents.variants(main.as_run, main.cotangent.values, sizes, main.rng):
             hands = cache(partial(main.under, variant, variant.rule or main.as_run.compiled.rule))
             yield main.cotangent, partial(self._under_variant, variant, hands)
 
@@ -83,8 +84,8 @@ class Questions:
         main, i, eps = self.main, leaf.number, self.main.as_run.eps
         if main.as_run.is_whole and not size(main.on, [main.hand[i]]).peak:
             return answers.of_stairs(main, leaf)
-        room = rooms.slack(eps) / 2 if main.formula is main.as_run else eps
-        room = max(room, rooms.without_baseline(eps), main.rtol)
+        as_run = max(rooms.slack(eps) / 2, rooms.without_baseline(eps))
+        room = max(as_run if main.formula is main.as_run else rooms.of_formula(eps), main.rtol)
         is_seconded = leaf in self._seconded
         on_kinks = self._seconded.get(leaf, False)
 

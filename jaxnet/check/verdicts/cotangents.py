@@ -9,7 +9,7 @@ from jax.tree_util import keystr
 from jaxnet.check.access.adapters import Adapter, Array, Arrays
 from jaxnet.check.access.compiled import Program
 from jaxnet.check.access.site import Site
-from jaxnet.check.access.sizes import size, times
+from jaxnet.check.access.sizes import Size, size, times
 from jaxnet.check.verdicts import solvers
 from jaxnet.core.trees import float_info
 
@@ -68,9 +68,12 @@ def plan(site: Site, received: Arrays | None, rng: np.random.Generator) -> Plan:
 
 
 def variants(
-    site: Site, cotangent: Arrays, gradient: Arrays, rng: np.random.Generator
+    site: Site, cotangent: Arrays, gradient: list[Size], rng: np.random.Generator
 ) -> Iterator[Variant]:
-    """A cotangent negated, handed over in other ways, split by zeros, and scaled."""
+    """A cotangent negated, handed over in other ways, split by zeros, and scaled.
+
+    It is scaled only as far as the dtypes hold it, and a `gradient` of these sizes.
+    """
     on, compiled = site.on, site.compiled
     yield Variant("negated", [(-1, times(on, cotangent, -1.0))])
     for name, rule in compiled.handovers.items():
@@ -83,8 +86,8 @@ def variants(
 
     lowest, highest = TINY, LOSS_SCALE
     leaves = compiled.inputs.leaves + compiled.outputs.leaves
-    for leaf, array in zip(leaves, gradient + cotangent, strict=True):
-        if (found := size(on, [array])).peak:
+    for leaf, found in zip(leaves, gradient + [size(on, [c]) for c in cotangent], strict=True):
+        if found.peak:
             info = float_info(leaf.dtype)
             lowest = max(lowest, HEADROOM * float(info.tiny) * leaf.size**0.5 / found.length)
             highest = min(highest, float(info.max) / HEADROOM / found.peak)

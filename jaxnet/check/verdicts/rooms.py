@@ -49,6 +49,11 @@ def margin(eps: float) -> float:
     return min(slack(eps) / eps, AUTODIFF_MARGIN)
 
 
+def of_formula(eps: float) -> float:
+    """The share by which a formula may be off in bulk: a rounding for the user, or float32's room."""
+    return max(eps, slack(min(eps, SINGLE)) / 2)
+
+
 def without_baseline(eps: float) -> float:
     """The share by which a rule may be off if no autodiff shows what its dtype costs."""
     return eps**0.5 / UNKNOWN_LOSS if eps <= SINGLE else 0
