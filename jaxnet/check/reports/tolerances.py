@@ -48,7 +48,7 @@ def of_solver(
     limit = max(MARGIN * sum(roughest), UNSEEN if is_seen else 0)
     near = [leaf for leaf in suspects if miss(leaf) <= limit]
     return {
-        leaf: _held_to(row, miss(leaf), min(MARGIN * jumps[leaf][0], LOOSEST))
+        leaf: _held_to(row, miss(leaf), min(MARGIN * roughest[0], LOOSEST))
         for leaf, row in again(near, GROSS).items()
         if row.verdict != "ok" or row.error <= limit
     }

@@ -7,7 +7,7 @@ and its trusted gradient, so a rule never sets its own tolerance.
 import numpy as np
 
 from jaxnet.check.access.compiled import DOUBLE, SINGLE
-from jaxnet.check.access.layout import Vector
+from jaxnet.check.access.layout import Vector, rms
 from jaxnet.check.verdicts.gradients import Gradients, largest
 from jaxnet.check.verdicts.rooms import slack
 
@@ -74,6 +74,12 @@ def cancelled_terms(gradients: Gradients, eps: float) -> Vector:
     coarsest = max(eps, min(gradients.constants_eps, SINGLE), slack(DOUBLE) / ROUNDINGS)
     room = ROUNDINGS * coarsest * _largest_entry(gradients)
     return np.where(is_noise & gradients.may_cancel, room, 0)
+
+
+def unseen_rounding(gradients: Gradients, eps: float) -> Vector:
+    """Code without a trace keeps a float32 step, TF32 or a tolerance when it is widened."""
+    usual = np.where(gradients.may_cancel, gradients.by_leaf(rms, gradients.scale), 0)
+    return gradients.unseen_share * np.maximum(gradients.scale, usual)
 
 
 def kink_nearby(gradients: Gradients, eps: float) -> Vector:

@@ -121,6 +121,7 @@ class Formula:
             np.maximum(small, terms),
         )
         excused = dict(zip(map(name_of, kinds), rooms, strict=True)) | {"rtol": gradients.accepted}
+        excused[name_of(allowances.unseen_rounding)] = allowances.unseen_rounding(gradients, eps)
         return strict, 2 * CONSTANTS * eps * amplified, excused
 
     @property
@@ -167,14 +168,13 @@ class Formula:
 
     def _weigh(self, direction: Direction) -> tuple[Finding, Measurement]:
         """Put one direction to the witnesses."""
-        self.gradients.tick()
+        (gradients := self.gradients).tick()
         entries, values = direction
         claimed, single = direction.dot(self.claimed), len(entries) == 1
         tolerance = length(self.tolerance[entries] * values)
         if not single:  # errors add up like a random walk, apart from a common factor
-            tolerance += (2 * CONSTANTS * self.gradients.constants_eps + self.gradients.rtol) * abs(
-                claimed
-            )
+            common = 2 * CONSTANTS * gradients.constants_eps + gradients.unseen_share
+            tolerance += (common + gradients.rtol) * abs(claimed)
         agreed = not self.disputed[entries].any()
         enough = max(self.wide.eps**0.5, SECONDED * agreed)
         measured = measure(Line(self.wide, direction, self.claimed), tolerance, enough)

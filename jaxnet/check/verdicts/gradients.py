@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxnet.check.access.compiled import SINGLE, Widened
+from jaxnet.check.access.compiled import DOUBLE, SINGLE, Widened
 from jaxnet.check.access.layout import Vector, rms
 from jaxnet.check.access.point import Point
 from jaxnet.check.access.site import Site
@@ -19,14 +19,6 @@ from jaxnet.check.verdicts.rooms import slack
 
 NEIGHBOURS = 16
 """How many opposite pairs of neighbouring points are sampled, at most."""
-
-
-def unseen_eps(eps: float) -> float:
-    """How good the constants and tolerances are taken to be in code without a trace.
-
-    It may approximate or iterate unseen, as far as a user of precision `eps` could never notice.
-    """
-    return min(slack(eps) / 8, max(eps / 64, slack(SINGLE) / 8))
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,10 +77,20 @@ class Gradients:
             return self.formula.eps
         source, floor = compiled.source, min(SINGLE, self.as_run.eps)
         jaxprs = [source.function.jaxpr, source.rule and source.rule.jaxpr]
-        if not jaxprs[1]:
-            return max(self.formula.eps, floor, unseen_eps(self.as_run.eps))
-        rounded = max(map(constants_eps, jaxprs)) if all(jaxprs) else source.eps
-        return max(min(source.eps, rounded), floor)  # a rule cannot be coarser than its function
+        rounded = max(map(constants_eps, jaxprs)) if all(jaxprs) else self.formula.eps
+        return max(
+            min(max(source.eps, self.formula.eps), rounded), floor
+        )  # a rule cannot be coarser than its function
+
+    @cached_property
+    def unseen_share(self) -> float:
+        """How far a rule without a trace may approximate in a wider dtype than the user's.
+
+        It may round or iterate inside, as long as the user's dtype could never show that.
+        """
+        rule, eps = self.formula.compiled.rule, self.as_run.eps
+        is_unseen = self.formula is not self.as_run and rule and not rule.jaxpr and eps > DOUBLE
+        return max(eps / 16, slack(SINGLE) / 2) if is_unseen else 0
 
     @property
     def reference_point(self) -> Point:

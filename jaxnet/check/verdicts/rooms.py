@@ -50,7 +50,7 @@ def margin(eps: float) -> float:
 
 
 def of_formula(eps: float) -> float:
-    """The share by which a formula may be off in bulk: a rounding for the user, or float32's room."""
+    """By what share a formula may be off in bulk: a rounding of the user's, or float32's room."""
     return max(eps, slack(min(eps, SINGLE)) / 2)
 
 
