@@ -22,7 +22,7 @@ from jaxnet.check.access.adapters import (
 )
 from jaxnet.check.access.compiled import Compiled, Program, Subject, settings
 from jaxnet.check.access.layout import SAMPLE, Layout
-from jaxnet.check.access.sizes import Size, count_of, size
+from jaxnet.check.access.sizes import Size, count_of, count_zeros, size
 from jaxnet.check.attempts import optional, users_code
 from jaxnet.core.trees import Tree
 
@@ -110,6 +110,10 @@ class Site:
     def height(self) -> Size:
         """The size of the results."""
         return size(self.on, self.y)
+
+    @cached_property
+    def has_zeros(self) -> bool:
+        return any(count_zeros(self.on, x) for x in self.x)
 
     @cached_property
     def finite_outputs(self) -> int:

@@ -1,14 +1,16 @@
 """The same site in a wider dtype, where the function is still the same function."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from jaxnet.check.access.adapters import Arrays
 from jaxnet.check.access.compiled import DOUBLE, SINGLE, Compiled, widened
 from jaxnet.check.access.site import Site, site_in
-from jaxnet.check.access.sizes import count_of, difference, size
+from jaxnet.check.access.sizes import count_of, difference, distance, size
 from jaxnet.check.attempts import Refusal, optional, skip
 from jaxnet.check.programs import jaxprs, loops
 from jaxnet.check.slopes import precision
@@ -102,35 +104,49 @@ def _runs_rule(as_run: Site, wide: Site, args: Tree) -> bool:
 
 
 def _if_same(as_run: Site, wide: Site, ran_anew: bool) -> Site | None:
-    """Code that ran anew must gain precision, and give the user's values up to their noise."""
-    on = as_run.on
+    """A wider site, with its precision, if it is still the function that the user runs."""
     if [a.shape for a in as_run.y] != [a.shape for a in wide.y]:
         return None
-    gaps = [on.compute(difference, a, b) for a, b in zip(as_run.y, wide.y, strict=True)]
-    if count_of(on, "isfinite", gaps) < as_run.finite_outputs:
+    gaps = [as_run.on.compute(difference, *pair) for pair in zip(as_run.y, wide.y, strict=True)]
+    if count_of(as_run.on, "isfinite", gaps) < as_run.finite_outputs:
         return None
     if not ran_anew:
         return wide
     if wide.compiled.function.jaxpr is None:
-        if wide.compiled.eps == DOUBLE and precision.is_rough(wide, DOUBLE):
-            is_flat = not precision.roughness(wide, precision.FINE, np.random.default_rng(0)).change
-            if not (is_flat and size(on, gaps).peak):
-                return None
-        elif wide.compiled.eps > DOUBLE:
-            wide = replace(wide, eps=precision.measured(wide))
-    if wide.eps > as_run.eps / GAIN:
-        return None
+        wide = replace(wide, eps=_precision_of(wide, size(wide.on, gaps).peak > 0))
+    return wide if wide.eps <= as_run.eps / GAIN and _agree(as_run, wide, gaps) else None
+
+
+def _precision_of(wide: Site, has_more_digits: bool) -> float:
+    """Of code without a trace. A run in float64 counts only if nothing inside is narrower."""
+    if wide.compiled.eps > DOUBLE:
+        return precision.measured(wide)
+    if not precision.is_rough(wide, DOUBLE):
+        return DOUBLE
+    is_flat = not precision.roughness(wide, precision.FINE, np.random.default_rng(0)).change
+    return DOUBLE if is_flat and has_more_digits else math.inf
+
+
+def _agree(as_run: Site, wide: Site, gaps: Arrays) -> bool:
+    """Whether the two share half their digits, and differ by no more than the user's noise.
+
+    They do not where a function picks its constants by dtype, as `RMSNorm` does its `eps`. At
+    zeros, such a constant shows only once they move.
+    """
+    on, share = as_run.on, as_run.eps**0.5
     pairs = zip(gaps, wide.y, strict=True)
-    if any(size(on, [gap]).peak > as_run.eps**0.5 * size(on, [y]).peak for gap, y in pairs):
-        return None
-    return wide if _is_noise(as_run, size(on, gaps).length) else None
+    if any(size(on, [gap]).peak > share * size(on, [y]).peak for gap, y in pairs):
+        return False
+    if as_run.has_zeros:
+        x = as_run.moved(as_run.nudge(np.random.default_rng(0)), precision.SMALL_STEP)
+        y = wide.output(x)
+        if distance(on, as_run.output(x), y).peak > share * max(size(on, y).peak, 1):
+            return False
+    return _is_noise(as_run, size(on, gaps).length)
 
 
 def _is_noise(site: Site, gap: float) -> bool:
-    """Whether rounding explains such a distance from the outputs.
-
-    It does not where a function picks its constants by dtype, as `RMSNorm` does its `eps`.
-    """
+    """Whether rounding explains such a distance from the outputs."""
     rng, step = np.random.default_rng(0), min(precision.COARSE, 1024 * site.eps)
     rows = (precision.roughness(site, step, rng) for _ in range(3))
     return gap <= 2 * site.eps * site.height.length or any(

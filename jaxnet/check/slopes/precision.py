@@ -5,6 +5,7 @@ step in float32. Its output then moves by fits and starts, or stands still, over
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from jaxnet.check.access.adapters import Adapter, Array, Arrays
 from jaxnet.check.access.compiled import BRAIN, DOUBLE, SINGLE
 from jaxnet.check.access.site import Site
-from jaxnet.check.access.sizes import distance, size, times
+from jaxnet.check.access.sizes import count_of, distance, size, times
 
 FINE, SMALL_STEP, COARSE = 3e-7, 2.0**-13, 2.0**-6
 """Steps, as shares of each entry: a few roundings of float32, less than one of TF32, and a few of
@@ -55,6 +56,8 @@ def roughness(site: Site, step: float, rng: np.random.Generator, leaf: int = -1)
     rows = [site.output(site.moved(direction, k * step)) for k in (1, 2, 3, 4)]
     third = [site.on.compute(_third_difference, *values) for values in zip(*rows, strict=True)]
     change = distance(site.on, rows[0], rows[-1]).length
+    if not (change or count_of(site.on, "isfinite", third)):
+        change = math.nan  # the points lie outside the domain
     return Roughness(size(site.on, third).length, change, change / (3 * step))
 
 
@@ -77,7 +80,7 @@ def measured(site: Site) -> float:
     It is the dtypes' precision unless the function is seen to be smooth at a coarser one.
     """
     eps, rng = site.compiled.eps, np.random.default_rng(0)
-    if eps > SINGLE or not is_rough(site, eps):
+    if eps > SINGLE or not is_rough(site := _off_zeros(site), eps):
         return eps
     if eps == DOUBLE and not is_rough(site, SINGLE):
         return SINGLE
@@ -117,6 +120,20 @@ def is_whole(site: Site) -> bool:
         return False
     points = (site.moved(site.nudge(rng), step) for step in (1 / 64, 1 / 2))
     return all(holds(site.output(times(on, x, share))) for x in points for share in (1.0, 1 / 32))
+
+
+def _off_zeros(site: Site) -> Site:
+    """A point nearby without zeros, which hide the rounding of whatever they multiply."""
+    if not site.has_zeros:
+        return site
+    nudged = zip(site.x, site.nudge(np.random.default_rng(0)), strict=True)
+    x = site.moved([site.on.compute(_where_zero, *pair) for pair in nudged], 1)
+    there = replace(site, x=x, y=site.output(x))
+    return there if there.finite_outputs >= site.finite_outputs else site
+
+
+def _where_zero(on: Adapter, x: Array, nudge: Array) -> Array:
+    return on.xp.abs(nudge) * (x == 0)
 
 
 def _are_whole(on: Adapter, array: Array) -> tuple[Array]:

@@ -167,12 +167,11 @@ def ripple(dispute: Dispute) -> Witnesses | None:
     samples = dispute.measured.samples
     change = np.fmax.reduce(np.abs(samples.quotients[:, 0])) * samples.steps[0]
     size = samples.rounding / samples.eps + change  # an output of 0 has no rounding to go by
-    rough = dispute.measured.best.noise > samples.eps**0.5 * size and not samples.still[:, 0].all()
     autodiff = dispute.witnesses.autodiff
     seconded = autodiff is not None and autodiff.meets(dispute.witnesses.rule)
-    return dispute.silence(
-        (rough and seconded) or (dispute.bends is not None and np.median(dispute.bends) > 1)
-    )
+    share = samples.eps**0.5 if seconded else max(samples.eps**0.5, ladder.FEATURE)
+    rough = dispute.measured.best.noise > share * size and not samples.still[:, 0].all()
+    return dispute.silence(rough or (dispute.bends is not None and np.median(dispute.bends) > 1))
 
 
 def rounding_inside(dispute: Dispute) -> Witnesses | None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxnet.check.access.adapters import NUMPY
 from jaxnet.check.access.compiled import DOUBLE, Compiled, Program
-from jaxnet.check.access.layout import Leaf, largest_finite, length
+from jaxnet.check.access.layout import Leaf, Vector, largest_finite, length
 from jaxnet.check.access.site import away_from_zero
 from jaxnet.check.programs import jaxprs, loops
 from jaxnet.check.slopes.differences import Line
@@ -16,11 +16,8 @@ from jaxnet.check.verdicts.gradients import Gradients
 SHARES = np.linspace(-1, 1, 32)
 """Where along a probe the slope is watched, as shares of the reach. 0 may be a kink."""
 
-REACHES = (0.15, 0.6)
-"""How far to look for a change in the count of iterations. The nearest says the most."""
-
-INWARDS = np.linspace(0.03, 0.9, len(SHARES))
-"""The shares by which x is shrunk instead of the last, if a loop could not be stopped."""
+NEAR, FAR, INWARDS = 0.15 * SHARES, 0.6 * SHARES, np.linspace(0.03, 0.9, len(SHARES))
+"""Where to look for a change in the count of iterations: to both sides, and then towards 0."""
 
 SMOOTH = 1e-6
 """A slope that jumps by less than this has not met such a change."""
@@ -60,20 +57,21 @@ def roughness(gradients: Gradients, leaf: Leaf, wanted: float) -> tuple[float, f
     function's jumps are less than `wanted`, or if there are none.
     """
     found = 0.0, 0.0
-    for reach in REACHES:
+    # A loop in Python may never end far from the point, and is safest towards 0.
+    for places in (
+        (NEAR, FAR, INWARDS) if gradients.wide.compiled.function.jaxpr else (NEAR, INWARDS)
+    ):
         if found[0] < max(wanted, SMOOTH):
-            # A loop in Python may never end far from the point, and is safest towards 0.
-            inwards = reach > REACHES[0] and not gradients.wide.compiled.function.jaxpr
-            found = max(found, _jumps(gradients, leaf, reach, inwards))
+            found = max(found, _jumps(gradients, leaf, places))
     return found
 
 
-def _jumps(gradients: Gradients, leaf: Leaf, reach: float, inwards: bool) -> tuple[float, float]:
+def _jumps(gradients: Gradients, leaf: Leaf, places: Vector) -> tuple[float, float]:
     point, rule = gradients.wide, gradients.formula
     entries, step = leaf.entries[point.sizes[leaf.span] > 0], point.eps**0.4
-    jumps, places = [], INWARDS if inwards else reach * SHARES
+    jumps = []
     for direction in probes(point, entries, gradients.claimed, gradients.rng):
-        if inwards:
+        if places is INWARDS:
             shares = away_from_zero(NUMPY, gradients.rng.random(len(entries)))
             direction = direction._replace(values=-shares * np.nan_to_num(point.x[entries]))
         line = Line(point, direction, gradients.claimed)
