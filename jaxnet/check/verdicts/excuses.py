@@ -23,12 +23,6 @@ from jaxnet.check.verdicts.rooms import slack
 from jaxnet.check.verdicts.table import Interval, Verdict, Witnesses, decide
 from jaxnet.core.trees import float_info
 
-SAMPLES = 32
-"""How many of the rule's slopes make up its mean over a step."""
-
-INNER = np.array([-1 / 8, 1 / 8, -1 / 512, 1 / 512]) / SAMPLES
-"""Shares of the step that lie nearer to the point than any of those."""
-
 ABOVE_ROUNDING = 16
 """A kink in one output is real if it is this many times that output's rounding."""
 
@@ -78,26 +72,6 @@ class Dispute:
         reach = best.spreads + noise / steps + self.witnesses.rule.radius
         rival = (np.abs(best.slopes - self.claimed) <= reach) & (reach < self.miss / 2)
         return np.flatnonzero(rival[:-1] & rival[1:])
-
-    @cached_property
-    def bends(self) -> Vector | None:
-        """If the rule's mean over the step is what was measured, its second differences there."""
-        line, step, formula = self.measured.line, self.measured.best.step, self.gradients.formula
-        shares = np.concatenate([np.linspace(-1, 1, 2 * SAMPLES + 1)[1::2], INNER])
-        slopes, moved = np.zeros(len(shares)), np.zeros(len(shares), bool)
-        for i, share in enumerate(shares):
-            x = formula.compiled.inputs.rounded(line.position(share * step))
-            slopes[i] = line.direction.dot(formula.gradient(formula.compiled.rule, x))
-            moved[i] = (x != formula.x).any()
-        if not moved.any():
-            return None
-        tolerance, bends = self.witnesses.rule.radius, np.abs(np.diff(slopes[:SAMPLES], 2))
-        room = tolerance + np.median(bends)  # a few samples miss the peaks of a fast ripple
-        among = slopes[moved].min() - room <= self.claimed <= slopes[moved].max() + room
-        error = ladder.SAFETY * self.measured.best.noise / step + bends.sum() / SAMPLES + tolerance
-        if among and abs(slopes[:SAMPLES].mean() - line.central(step)) <= error:
-            return np.asarray(bends / (tolerance + np.abs(slopes).max() / 4))
-        return None
 
 
 def kink(dispute: Dispute) -> Witnesses | None:
@@ -157,11 +131,6 @@ def faint_slope(dispute: Dispute) -> Witnesses | None:
     )
 
 
-def kink_within_the_step(dispute: Dispute) -> Witnesses | None:
-    """A quotient is the derivative's mean over the step, and the rule has just that mean."""
-    return dispute.accept(dispute.bends is not None and np.median(dispute.bends) <= 1)
-
-
 def ripple(dispute: Dispute) -> Witnesses | None:
     """The function is far from smooth even over the smallest step, so quotients say nothing."""
     samples = dispute.measured.samples
@@ -171,7 +140,7 @@ def ripple(dispute: Dispute) -> Witnesses | None:
     seconded = autodiff is not None and autodiff.meets(dispute.witnesses.rule)
     share = samples.eps**0.5 if seconded else max(samples.eps**0.5, ladder.FEATURE)
     rough = dispute.measured.best.noise > share * size and not samples.still[:, 0].all()
-    return dispute.silence(rough or (dispute.bends is not None and np.median(dispute.bends) > 1))
+    return dispute.silence(bool(rough))
 
 
 def rounding_inside(dispute: Dispute) -> Witnesses | None:
@@ -213,7 +182,6 @@ EXCUSES: tuple[Callable[[Dispute], Witnesses | None], ...] = (
     kinks_that_meet,
     still_outputs,
     faint_slope,
-    kink_within_the_step,
     ripple,
     rounding_inside,
     stairs,
