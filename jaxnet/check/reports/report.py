@@ -36,7 +36,8 @@ class Row:
         bound: How far `hand` may lie from `numeric`.
         scale: The size of the largest entry of this leaf's gradient, or of its terms.
         resolution: For an ok row, how far any entry may be off, in the formula or as it is run.
-        coverage: `entries` if each entry was compared, `probes` if random directions were.
+        coverage: `entries` if each entry was compared, `probes` if random directions were, and
+            `length` if they bound only the whole error: by `resolution / scale` of its length.
         cosine: The cosine between the rule's gradient and the true one.
         norm_ratio: The rule's length over the true length.
         formula: The verdict on the formula, in the widest dtype that it allows.
