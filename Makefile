@@ -48,12 +48,12 @@ experiment-%: $(VENV)/.experiments ## Run the experiment named %
 bench: $(VENV)/.experiments $(VENV)/.bench ## Race training and checking against the peers
 	@$(RUN) -m experiments.speed $(ARGS)
 
-bench-check: $(VENV)/.experiments $(VENV)/.bench $(VENV)/.libraries ## Score the checker beside JAX's and PyTorch's
+bench-check: $(VENV)/.experiments $(VENV)/.bench $(VENV)/.libraries $(VENV)/.kernels ## Score the checker beside JAX's and PyTorch's
 	@$(RUN) -m experiments.checkers $(ARGS)
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.experiments $(VENV)/.dev $(VENV)/.bench $(VENV)/.libraries $(VENV)/.gpt2: $(VENV)/.%: pyproject.toml | $(RUN)
+$(VENV)/.experiments $(VENV)/.dev $(VENV)/.bench $(VENV)/.libraries $(VENV)/.kernels $(VENV)/.gpt2: $(VENV)/.%: pyproject.toml | $(RUN)
 	$(RUN) -m pip install --quiet --editable ".[$*]"
 	@touch $@

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import jax
 
 from experiments import style
-from experiments.checkers import hunt, operators, programs
+from experiments.checkers import hunt, large, operators, programs
 from experiments.checkers.kernels import KERNELS
 from experiments.checkers.peers import CHECKERS
 from experiments.checkers.rules import PAIRS, Pair
@@ -40,6 +40,8 @@ def main() -> None:
         "programs": lambda: programs.score(programs.PROGRAMS),
         "search": hunt.score,
         "operators": lambda: operators.score([]),
+        "large": lambda: large.score(large.LARGE),
+        "triton": lambda: large.score(large.TRITON),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=[*PAIRS_IN, *others], help="default: all")

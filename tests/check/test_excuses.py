@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxnet as jn
+from jaxnet.check.verdicts import excuses
 from jaxnet.check.verdicts.table import Interval, Witnesses, decide
 from tests.check.rules import normal, report, row, with_rule
 
@@ -54,22 +55,18 @@ def lookup(factor):
     return with_rule(lambda table: table[ids], backward)
 
 
+def rectified(slopes):
+    forward = lambda x: jnp.maximum(x, 0) * jnp.ones(2)  # noqa: E731
+    return with_rule(forward, lambda g, x: (g @ jnp.float32(slopes),))
+
+
 def logistic(x):
     return 1 / (1 + jnp.exp(-x))
 
 
 # excuse: (the right rule, the wrong one, the point)
 CASES = {
-    "kink": (
-        pointwise(jnp.abs, lambda x: -0.3),
-        pointwise(jnp.abs, lambda x: -1.3),
-        jnp.zeros(()),
-    ),
-    "kink in each output": (
-        pointwise(lambda x: jnp.maximum(x, 0), lambda x: jnp.arange(8) % 2),
-        pointwise(lambda x: jnp.maximum(x, 0), lambda x: jnp.arange(8) % 3),
-        jnp.zeros(8),
-    ),
+    "kink": (rectified([0, 1]), rectified([0, 3]), jnp.zeros(())),
     "kinks that meet": (median([0.0, 1, 0]), median([0.0, 2, -1]), jnp.ones(3)),
     "ripple": (
         pointwise(jnp.sin, jnp.cos),
@@ -113,6 +110,50 @@ def test_an_excuse_is_named_and_hides_no_fault(excuse):
     assert excuse in found.excuses
     assert excuse in str(jn.Report((found,)))
     assert row(wrong, x).verdict == "wrong"
+
+
+def peaked(x):
+    w = jnp.array([[0.12573022, -0.13210486], [-20, 0.104900114], [-0.5356694, -20], [-20, -20]])
+    return jax.nn.softmax(x @ w) @ w.T
+
+
+def cancelled(x):
+    return x[0] + jnp.sin((x[0] + x[1]) - x[1])
+
+
+NEEDS = {name: (right, x) for name, (right, _, x) in CASES.items()} | {
+    "still outputs": (jax.nn.softmax, jnp.array([50.0, -2, -1])),
+    "faint slope": (
+        peaked,
+        jnp.array(
+            [
+                [0.12573022, -0.13210486, -20, 0.104900114],
+                [-0.5356694, 0.36159506, -20, 0.94708097],
+                [-20, -1.2654215, -0.62327445, -20],
+            ]
+        ),
+    ),
+    "rounding inside": (cancelled, jnp.array([0.3, 1e8])),
+}
+
+
+@pytest.mark.parametrize("excuse", excuses.EXCUSES, ids=excuses.name_of)
+def test_a_right_rule_fails_without_its_excuse(excuse, monkeypatch):
+    right, x = NEEDS[excuses.name_of(excuse)]
+    assert report(right, x)
+    monkeypatch.setattr(excuses, "EXCUSES", [e for e in excuses.EXCUSES if e is not excuse])
+    assert not report(right, x)
+
+
+def test_an_infinite_slope_has_no_right_rule():
+    found = row(pointwise(jnp.cbrt, lambda x: 0 * x + 1), jnp.zeros(()))
+    assert found.verdict == "inconclusive"
+    assert "infinite" in found.hint
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(-0.3, "ok"), (-1.3, "wrong")])
+def test_any_slope_between_the_two_sides(slope, verdict):
+    assert row(pointwise(jnp.abs, lambda x: slope), jnp.zeros(8)).verdict == verdict
 
 
 def test_a_plain_rule_needs_no_excuse():

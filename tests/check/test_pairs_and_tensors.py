@@ -74,7 +74,7 @@ def test_an_autograd_function_that_computes_in_float32(torch, dtype):
     x = torch.tensor(X, dtype=getattr(torch, dtype), requires_grad=True)
     (wrong,) = report(silu(1.03), x).rows
     assert (wrong.rule, wrong.leaf, wrong.verdict) == ("Rule", "x", "wrong")
-    assert dtype == "float64" or report(silu(1), x)
+    assert report(silu(1), x)
     assert x.grad is None
 
 

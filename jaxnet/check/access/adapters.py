@@ -216,6 +216,11 @@ def is_float(leaf: Any) -> bool:
     return leaf.is_floating_point() or leaf.is_complex() if is_tensor(leaf) else is_inexact(leaf)
 
 
+def is_slight(array: Array) -> bool:
+    """Whether to work on it on the host: JAX would compile a program for each new shape."""
+    return not is_tensor(array) and (adapter_of(array) is NUMPY or size_of(array) <= SMALL // 16)
+
+
 def size_of(array: Array) -> int:
     """How many entries it has."""
     return math.prod(np.shape(array))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxnet.check.access.adapters import SMALL, adapter_of, is_float, is_tensor, size_of
+from jaxnet.check.access.adapters import NUMPY, adapter_of, is_float, is_slight, is_tensor
 from jaxnet.check.access.layout import Layout, Leaf
 from jaxnet.check.attempts import Refusal, optional, skip
 from jaxnet.check.programs import jaxprs
@@ -82,9 +82,9 @@ def widened(tree: Tree, floor: Any = np.float64) -> Tree:
     def widen(leaf: Any) -> Any:
         on = adapter_of(leaf)
         dtype = at_least(on.dtype(leaf), floor)
-        if is_tensor(leaf) or (isinstance(leaf, jax.Array) and size_of(leaf) > SMALL):
+        if not is_slight(leaf):
             return on.cast(leaf, dtype)
-        array = np.asarray(leaf).astype(dtype)  # on the device, each shape would be compiled
+        array = np.asarray(leaf).astype(dtype)
         if not isinstance(leaf, jax.Array):
             return array
         return jax.device_put(array, leaf.sharding if leaf.committed else None)
@@ -291,16 +291,16 @@ def _precision(trusted: bool) -> AbstractContextManager[Any]:
 
 
 def _example(leaf: Leaf) -> Any:
-    """A leaf as the programs will get it: never weakly typed, and from the host if it is small."""
+    """A leaf as the programs will get it: never weakly typed, nor the user's own NumPy array."""
     on = adapter_of(leaf.like)
-    if is_tensor(leaf.like) or (leaf.size > SMALL and not getattr(leaf.like, "weak_type", False)):
-        return leaf.like
-    return on.placed(np.array(leaf.like), leaf.like)
+    if on is NUMPY or getattr(leaf.like, "weak_type", False):
+        return on.placed(np.array(leaf.like), leaf.like)
+    return leaf.like
 
 
 def _ones(leaf: Leaf) -> Any:
     on = adapter_of(leaf.like)
-    ones = on.xp.ones_like(leaf.like) if leaf.size > SMALL else np.ones(leaf.shape, leaf.dtype)
+    ones = np.ones(leaf.shape, leaf.dtype) if is_slight(leaf.like) else on.xp.ones_like(leaf.like)
     return on.placed(ones, leaf.like)
 
 

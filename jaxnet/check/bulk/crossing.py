@@ -53,7 +53,8 @@ class Crossing:
         grain: The least error of a slope, from rounding one output.
         columns: The trial's cotangents that this is for.
         values: For each direction and cotangent: the slope that was measured, its distance from
-            the claim, and the third and the fourth difference over the step.
+            the claim, the third and the fourth difference of that distance, and the third of the
+            measured values alone, each over the step.
     """
 
     shape: Shape
@@ -85,7 +86,8 @@ class Crossing:
     @property
     def noise(self) -> float:
         """How large the miss of a right rule is, at most. NaN outside the function's domain."""
-        return math.hypot(NOISE * rms(self._row(2)), self.grain)
+        # The claim makes up for the rounding of the steps, but a wrong one would add to the noise.
+        return math.hypot(NOISE * min(rms(self._row(2)), 2 * rms(self._row(4))), self.grain)
 
     @property
     def is_kinked(self) -> bool:
@@ -206,9 +208,19 @@ class Trial:
         for direction in directions:
             changes = np.array([self._change(direction, k * step) for k in PLACES]) / step
             measured, missed = changes[:, 0], changes[:, 0] - changes[:, 1]
-            rows.append([SLOPE @ measured, SLOPE @ missed, THIRD @ missed, FOURTH @ missed])
-        grain = self._grain / (4 * step)
-        return Crossing(shape, step, grain, slice(0, len(self.claims)), np.array(rows))
+            rows.append(
+                [
+                    SLOPE @ measured,
+                    SLOPE @ missed,
+                    THIRD @ missed,
+                    FOURTH @ missed,
+                    THIRD @ measured,
+                ]
+            )
+        values, grain = np.array(rows), self._grain
+        if values[:, 1].any() and not values[:, 0].any():  # every output may have rounded it away
+            grain = self.site.eps * self.height
+        return Crossing(shape, step, grain / (4 * step), slice(0, len(self.claims)), values)
 
     def _change(self, direction: Array, t: float) -> Vector:
         """Under each cotangent, how far a move changes c·f(x), and how far the rule says it does.

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxnet.check.access.compiled import SINGLE
 from jaxnet.check.access.sizes import count_zeros, entry_of, ratio, size
 from jaxnet.check.bulk import directions
 from jaxnet.check.bulk.crossing import WIDEST_STEP, Crossing, Trial
 from jaxnet.check.bulk.directions import Shape
-from jaxnet.check.slopes import ladder
+from jaxnet.check.slopes import ladder, precision
 from jaxnet.check.slopes.measure import HIDDEN_ROUNDING
 from jaxnet.check.slopes.precision import ROUGH
 from jaxnet.check.verdicts.finding import TOO_NOISY, TWO_SLOPES
@@ -73,10 +74,10 @@ class Differences:
         return is_sharp and found.miss <= self.room * found.size + 2 * found.noise
 
     def judge(self) -> Judgement:
-        """The first fault, or else the sharpest look."""
+        """The first miss that no kink explains, or else the sharpest look."""
         looks = []
         for found in self._looks():
-            if found.is_off:
+            if found.is_off or found.reason == TWO_SLOPES:
                 return found
             looks.append(found)
         best = min(looks, key=lambda found: found.resolution)
@@ -146,32 +147,39 @@ class Differences:
         crossing, trial = found.crossing, self.trial.under(found.crossing.columns)
         place, on = trial.locate(crossing), trial.site.on
         samples, claim = trial.at_entry(place, full=True), entry_of(on, trial.claims[0], place)
-        lower_half = samples.at(slice(max(len(samples.steps) // 2, ladder.SHORT)))
-        best, finest = ladder.estimate(samples), ladder.estimate(lower_half)
+        best = ladder.estimate(samples)
         # Unless the whole leaf is off, one entry must be so on the scale of the largest.
         scale = abs(claim) if found.is_off else PEAK * size(on, trial.claims[:1]).peak
         rule, slope = Interval(claim, self.room * scale), interval_of(best)
         placed = found._replace(place=place, numeric=slope.widened_by(rule.radius))
-        # Steps as wide as the crossing's may have climbed stairs that finer ones do not.
-        expected = min(ratio(crossing.miss, crossing.claim), 1) * abs(claim)
-        is_cleared = any(
-            interval_of(fine).meets(rule)
-            and fine.bound < max(expected, abs(best.slope - claim)) / 2
-            for fine in (best, finest)
-            if not fine.kink
-        )
-        leap = np.fmax.reduce(finest.spreads * lower_half.steps[: len(finest.spreads)])
-        is_cleared |= leap > HIDDEN_ROUNDING * samples.rounding and not best.kink  # or lies by one
-        if not (slope.meets(rule) or is_cleared):
+        excused = placed._replace(witnesses=found.witnesses.silenced())
+        if not best.kink and self._is_on_stairs(samples, rule, crossing):
+            return excused._replace(reason=TWO_SLOPES)
+        if not slope.meets(rule):
             return placed._replace(witnesses=Witnesses(rule, None, slope))
         if not found.is_off:
             return found
-        excused = placed._replace(witnesses=found.witnesses.silenced())
         if best.kink and crossing.shape is not directions.keeping_ties:
             return excused._replace(excuses=("kink",), reason=_KINKS)
         if (looks_kinked or best.kink) and crossing.miss <= crossing.kink:
             return excused._replace(reason=_KINKS)
+        # In half precision, one entry alone moves too few outputs to clear the rule.
+        expected = min(ratio(crossing.miss, crossing.claim), 1) * abs(claim)
+        is_cleared = slope.radius < expected / 2 and not best.kink and samples.eps <= SINGLE
         return excused._replace(reason=TWO_SLOPES) if is_cleared else placed
+
+    def _is_on_stairs(self, samples: ladder.Samples, rule: Interval, crossing: Crossing) -> bool:
+        """Whether the function leaps, and the claim is the slope between leaps or lies by one."""
+        site, finer = self.trial.site, samples.at(slice(max(len(samples.steps) // 2, ladder.SHORT)))
+        if not crossing.claim and samples.still[:, 0].all():
+            is_tread = True
+        else:
+            finest = ladder.estimate(finer)
+            leap = np.fmax.reduce(finest.spreads * finer.steps[: len(finest.spreads)])
+            is_tight = finest.bound < abs(ladder.estimate(samples).slope - rule.centre) / 2
+            is_tread = is_tight and interval_of(finest).meets(rule)
+            is_tread |= leap > HIDDEN_ROUNDING * samples.rounding
+        return bool(is_tread and precision.leaps(site))
 
 
 def interval_of(estimate: ladder.Estimate) -> Interval:

@@ -70,6 +70,8 @@ def of_crossing(
         return words.ALL_ZERO
     if ignored := _ignored(gradients, leaf):
         return ignored
+    if not found.noise < found.size / 4:
+        return _last_block(on, leaf, claimed, place)
     slopes, claims = found.slopes / found.size, found.claims / found.size
     factor, noise = float(claims @ slopes / (slopes @ slopes)), found.noise / found.size
     if factor and np.sqrt(np.mean((claims / factor - slopes) ** 2)) <= 1.5 * noise + room / 2:

@@ -93,6 +93,14 @@ def measured(site: Site) -> float:
     return min(max([eps, *shares]), BRAIN)
 
 
+def leaps(site: Site) -> bool:
+    """Whether the outputs leap by more than their dtype rounds, over a small or a coarse step."""
+    rng = np.random.default_rng(0)
+    rows = (roughness(site, step, rng) for step in (SMALL_STEP, COARSE))
+    floor = ROUNDINGS * site.compiled.eps * site.height.length
+    return any(found.noise > max(floor, found.change / 8) for found in rows)
+
+
 def share_inside(as_run: Site, wide: Site) -> float:
     """From 0 to 1, how nearly the function loses as much as one rounding of its input would cost.
 

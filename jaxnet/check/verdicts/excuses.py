@@ -75,16 +75,7 @@ class Dispute:
 
 
 def kink(dispute: Dispute) -> Witnesses | None:
-    """Autodiff picks one subgradient by convention, and any other is as good."""
-    jumps = dispute.around.jumps[dispute.measured.line.direction.entries].any()
-    on_kink = (
-        dispute.measured.best.kink or jumps
-    ) and dispute.miss <= dispute.room + dispute.measured.best.kink
-    return replace(dispute.witnesses, autodiff=None) if on_kink else None
-
-
-def kink_in_each_output(dispute: Dispute) -> Witnesses | None:
-    """Each output may follow its own convention, so kinks that cancel in Φ still leave room."""
+    """Any subgradient is as good as autodiff's, and each output may have its own."""
     line, step = dispute.measured.line, float(dispute.measured.best.step)
     near, far = ((line.change(t)[0] + line.change(-t)[0]) / (2 * t) for t in (step, 2 * step))
     kinks = np.abs(2 * near - far)  # curvature grows with the step, and a kink does not
@@ -178,7 +169,6 @@ def stairs(dispute: Dispute) -> Witnesses | None:
 
 EXCUSES: tuple[Callable[[Dispute], Witnesses | None], ...] = (
     kink,
-    kink_in_each_output,
     kinks_that_meet,
     still_outputs,
     faint_slope,
