@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnet.check.access.adapters import TINY, Arrays, size_of
+from jaxnet.check.access.adapters import FEW_ENTRIES, Arrays, size_of
 from jaxnet.check.access.compiled import DOUBLE, SINGLE, Subject
 from jaxnet.check.access.layout import Leaf
 from jaxnet.check.access.site import Site, site_as_run
@@ -34,6 +34,9 @@ from jaxnet.core.validate import require_number
 
 PATIENCE = 2.0
 """After this many seconds, long work shows its progress."""
+
+BLURRED = 0.002
+"""A pass in bulk that is no finer than this share is worth ladders, if the dtype is fine."""
 
 GROSS = 0.02
 """A fault of more than this share, found in bulk, is worth no ladders."""
@@ -122,13 +125,19 @@ class _Judge:
             compiled.function.jaxpr and compiled.autodiff and self.as_run.compiled.function.jaxpr
         )
         is_fine = self.wide.eps == DOUBLE or compiled.autodiff
-        return bool(is_quick or largest <= (TINY if is_fine else SINGLY) or _iterates(self.as_run))
+        return bool(
+            is_quick or largest <= (FEW_ENTRIES if is_fine else SINGLY) or _iterates(self.as_run)
+        )
 
     def _is_worth_ladders(self, row: Row) -> bool:
         """Whether they may settle a doubt, explain a slight miss, or cheaply find a hint."""
-        is_slight = self.wide.eps <= SINGLE and not (row.verdict == "wrong" and row.error > GROSS)
-        is_tiny = self.as_run.compiled.inputs.largest <= TINY
-        return row.fails and self.as_run.is_small and (is_slight or is_tiny)
+        if not self.as_run.is_small:
+            return False
+        is_fine = self.wide.eps <= SINGLE
+        if row.verdict == "ok":  # kinks or jumps have blurred what a fine dtype should resolve
+            return is_fine and row.resolution > max(BLURRED, 2 * row.error) * row.scale > 0
+        is_slight = is_fine and not (row.verdict == "wrong" and row.error > GROSS)
+        return is_slight or self.as_run.compiled.inputs.largest <= FEW_ENTRIES
 
     def _in_bulk(self, leaves: list[Leaf], rtol: float) -> dict[Leaf, Row]:
         main, others = self.plan.main, [c for c in self.plan.tried if c is not self.plan.main]

@@ -137,7 +137,9 @@ def test_a_coarse_scalar_is_inconclusive_unless_its_gradient_shows_a_fault():
     assert [verdict(1), verdict(1.3)] == ["inconclusive", "wrong"]
 
 
-@pytest.mark.parametrize(("at_zero", "verdict"), [(0, "ok"), (1, "ok"), (3, "wrong")])
+@pytest.mark.parametrize(
+    ("at_zero", "verdict"), [(0, "ok"), (1, "ok"), (3, "wrong"), (-1, "wrong")]
+)
 def test_any_subgradient_passes_at_exact_zeros(at_zero, verdict):
     def slope(x):
         return (x > 0) + at_zero * (x == 0)
@@ -159,6 +161,54 @@ def test_steps_that_climb_stairs_raise_no_alarm():
     assert report(lambda x: x + jnp.round(x, 3), jnp.bfloat16(X))
     assert in_numpy(lambda x: x // 0.01, lambda dy, x: 0 * dy, X).excuses == ("stairs",)
     assert in_numpy(lambda x: x.round(2), lambda dy, x: 0 * dy, X).verdict == "inconclusive"
+
+
+def test_jumps_raise_no_alarm_in_half_precision():
+    pair = (lambda x: x * (abs(x) > 0.5)), lambda dy, x: dy * (abs(x) > 0.5)
+    assert in_numpy(*pair, X[:24], jnp.bfloat16).verdict != "wrong"
+
+
+def test_a_pass_that_jumps_have_blurred_goes_on_to_ladders():
+    found = in_numpy(lambda x: (5 * x + 3.14) % 6.28, lambda dy, x: 5.025 * dy, X[:16, :64])
+    assert found.verdict == "wrong"
+
+
+def only_bfloat16(f):
+    def call(*args):
+        if any(np.asarray(a).dtype != jnp.bfloat16 for a in args):
+            raise TypeError("only bfloat16")
+        return jax.tree.map(jnp.bfloat16.dtype.type, f(*map(np.float32, args)))
+
+    return call
+
+
+def test_a_small_output_whose_cotangent_is_ignored_does_not_pass():
+    f = only_bfloat16(lambda x: (x, np.log(np.exp(x).sum(1)) / 100))
+    assert not jn.check_rule(f, lambda dy, x: dy[0], X[:16].astype(jnp.bfloat16), raises=False)
+
+
+@pytest.mark.parametrize(("weight", "verdict"), [(0, "ok"), (1e-4, "inconclusive")])
+def test_only_an_unused_leaf_has_no_gradient_for_standing_still(weight, verdict):
+    f, x = only_bfloat16(lambda x, w: x * (1 + weight * w)), X[:16].astype(jnp.bfloat16)
+    found = jn.check_rule(f, lambda dy, x, w: (dy, 0 * w), x, x[0], raises=False)
+    assert found.rows[1].verdict == verdict
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_kinks_that_rounding_inside_crosses(dtype):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(2)
+    x, w, v = (
+        torch.randn(n, 128).to(getattr(torch, dtype)).requires_grad_() for n in (999, 128, 32)
+    )
+    found = report(lambda x, w, v: (x @ w / 11 @ v.T / 11).relu(), x, w, v)
+    assert found
+    assert "kinks inside" in found.rows[0].excuses
+
+
+def test_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"):
+        assert report(jnp.sin, jnp.float32(X))
 
 
 @pytest.mark.ci

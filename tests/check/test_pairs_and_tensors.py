@@ -48,6 +48,16 @@ def test_misuse_of_a_pair_names_its_cause():
     assert "check_rule" in caught.value.__notes__[-1]
 
 
+def test_a_pair_may_work_in_place():
+    assert jn.check_rule(lambda x: np.square(x, out=x), lambda dy, x: 2 * dy * x, X)
+
+
+def test_integer_tensors_are_left_as_they_were(torch):
+    count = torch.zeros(1, dtype=torch.int64)
+    assert report(lambda x, n: x * n.add_(1), torch.ones(2, requires_grad=True), count)
+    assert not count.any()
+
+
 def function(torch, forward, backward):
     class Rule(torch.autograd.Function):
         @staticmethod

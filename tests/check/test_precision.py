@@ -136,6 +136,28 @@ def test_autocast_with_a_float32_result(torch, has_reference):
     assert [a.verdict for a in found] == ["ok", "wrong"]
 
 
+def test_autocast_that_a_mean_averages_away(torch):
+    def plain(x, w):
+        return (x @ w).to(x.dtype).square().mean()
+
+    x, w = (torch.randn(n, 128).requires_grad_() for n in (1024, 128))
+    assert report(torch.autocast("cpu", torch.bfloat16)(plain), x, w, reference=plain)
+
+
+def test_what_a_rule_saves_for_itself_sets_no_tolerance(torch):
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x.cos().bfloat16())
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy * ctx.saved_tensors[0]
+
+    assert not report(Sine.apply, torch.randn(20, requires_grad=True))
+
+
 BUILT_IN = {
     "gelu's tail": lambda t: (t.nn.functional.gelu, t.linspace(-12, 6, 90)),
     "eps by dtype": lambda t: (t.nn.RMSNorm(16), 0.02 * t.randn(4, 16)),

@@ -31,7 +31,7 @@ Arrays: TypeAlias = list[Array]
 SMALL = 2**17
 """Up to this many numbers cost less to copy to the host than to compile programs for."""
 
-TINY = 256
+FEW_ENTRIES = 256
 """A leaf of up to so many entries can be measured one entry at a time."""
 
 
@@ -147,6 +147,7 @@ class _Jax(_Device):
             jax.enable_x64(has_doubles),
             jax.debug_nans(False),
             jax.debug_infs(False),
+            jax.numpy_dtype_promotion("standard"),
             jax.set_mesh(None),
         ):
             return Jitted(partial(computation, self, **settings))(*arrays)

@@ -13,7 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxnet.check.access.adapters import NUMPY, adapter_of, is_float, is_slight, is_tensor
 from jaxnet.check.access.layout import Layout, Leaf
-from jaxnet.check.attempts import Refusal, optional, skip
+from jaxnet.check.attempts import Refusal, optional, skip, users_code
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.programs.promotion import at_least, promote
 from jaxnet.check.programs.running import afresh, fresh_jaxpr, jitted, runner
@@ -40,6 +40,7 @@ class Subject:
         primal: The output as it comes out while `function` is differentiated.
         reference_pullback: The gradient of a reference that JAX cannot differentiate.
         handovers: The rule again, by name, for other ways in which it may be handed a cotangent.
+        declared_eps: `(args, fixed) ->` the precision that its framework says it computes in, or 0.
     """
 
     function: Function
@@ -48,6 +49,7 @@ class Subject:
     primal: Function | None = None
     reference_pullback: Pullback | None = None
     handovers: dict[str, Pullback] = field(default_factory=dict)
+    declared_eps: Callable[[Tree, Tree], float] = lambda args, fixed: 0.0
     _compiled: dict[Any, "Compiled"] = field(default_factory=dict, init=False)
 
     def compiled(self, args: Tree, fixed: Tree) -> "Compiled":
@@ -227,6 +229,13 @@ class Compiled:
         leaves = [*self.inputs.leaves, *(jaxpr.out_avals if jaxpr else self.outputs.leaves)]
         dtypes = [*(leaf.dtype for leaf in leaves), *(jaxprs.rounded_to(jaxpr) if jaxpr else ())]
         return max(float(float_info(dtype).eps) for dtype in dtypes)
+
+    @cached_property
+    def declared_eps(self) -> float:
+        """The precision that the function's framework says it computes in, or 0."""
+        with optional("a look at the graph's dtypes"), users_code():
+            return self.subject.declared_eps(self.args, self.fixed)
+        return 0
 
     def tree(self, leaves: list[Any]) -> Tree:
         """The arguments, from their leaves."""

@@ -139,6 +139,8 @@ def of_pair(
     like = floats
 
     def arguments(floats: Tree) -> Tree:
+        """Copies, since a function may change its arguments in place."""
+        floats = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, floats)
         return combine(pytorch.copied(floats, like), others)
 
     def on_floats(f: Callable[..., Tree]) -> Function:

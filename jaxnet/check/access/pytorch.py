@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -55,7 +56,24 @@ class Autograd:
                 "as a view that is not contiguous": self._pullback(f, view=_strided),
                 "to a second branch too, so that it must not be changed": self._pullback(f, uses=2),
             },
+            declared_eps=partial(self._graph_eps, f),
         )
+
+    def _graph_eps(self, f: Callable[..., Tree], floats: Tree, fixed: Tree) -> float:
+        """The precision of the coarsest value in the graph that is saved, as under `autocast`.
+
+        What a rule makes for its own use is outside the graph, and so sets no tolerance.
+        """
+        torch, found = sys.modules["torch"], [0.0]
+
+        def note(saved: Any) -> Any:
+            if saved.grad_fn is not None and is_float(saved):
+                found.append(torch.finfo(saved.dtype).eps)
+            return saved.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+            self._run(f, floats, fixed)
+        return max(found)
 
     def _function(self, f: Callable[..., Tree]) -> Function:
         return lambda floats, fixed: copied(self._run(f, floats, fixed)[1])
@@ -89,7 +107,8 @@ class Autograd:
             inputs = jax.tree.map(lambda tensor: tensor.detach().requires_grad_(), floats)
             # A function may change its arguments in place, which a leaf of the graph forbids.
             copies = jax.tree.map(_copy_like, (inputs, fixed), (self.floats, self.fixed))
-            outputs = _plain(f(*combine(combine(*copies), self._others)))
+            others = jax.tree.map(lambda a: a.clone() if is_tensor(a) else a, self._others)
+            outputs = _plain(f(*combine(combine(*copies), others)))
             outputs = partition(outputs, lambda y: is_tensor(y) and y.requires_grad)[0]
             return inputs, jax.tree.map(lambda y: y.to_dense(), outputs)
 

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from jaxnet.check.access.adapters import (
+    FEW_ENTRIES,
     JAX,
     NUMPY,
     SMALL,
-    TINY,
     TORCH,
     Adapter,
     Array,
@@ -160,7 +160,9 @@ def _adapter_for(compiled: Compiled) -> Adapter:
     """The arrays' own, unless working on the host is faster."""
     inputs, outputs = compiled.inputs, compiled.outputs
     kinds = {adapter_of(leaf.like) for leaf in inputs.leaves + outputs.leaves}
-    if inputs.size + outputs.size <= SMALL and (TORCH not in kinds or inputs.largest <= TINY):
+    if inputs.size + outputs.size <= SMALL and (
+        TORCH not in kinds or inputs.largest <= FEW_ENTRIES
+    ):
         return NUMPY
     if compiled.function.jaxpr is not None or kinds == {JAX}:
         return JAX

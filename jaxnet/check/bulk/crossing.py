@@ -55,6 +55,8 @@ class Crossing:
         values: For each direction and cotangent: the slope that was measured, its distance from
             the claim, the third and the fourth difference of that distance, and the third of the
             measured values alone, each over the step.
+        is_linear: Whether other cotangents show the step to resolve the function. The noise is
+            then no more than the slopes that it is part of.
     """
 
     shape: Shape
@@ -62,6 +64,7 @@ class Crossing:
     grain: float
     columns: slice
     values: Vector
+    is_linear: bool = False
 
     @property
     def slopes(self) -> Vector:
@@ -87,7 +90,8 @@ class Crossing:
     def noise(self) -> float:
         """How large the miss of a right rule is, at most. NaN outside the function's domain."""
         # The claim makes up for the rounding of the steps, but a wrong one would add to the noise.
-        return math.hypot(NOISE * min(rms(self._row(2)), 2 * rms(self._row(4))), self.grain)
+        noise = NOISE * min(rms(self._row(2)), 2 * rms(self._row(4)))
+        return math.hypot(min(noise, self.size) if self.is_linear else noise, self.grain)
 
     @property
     def is_kinked(self) -> bool:
@@ -142,8 +146,13 @@ class Trial:
 
     def parts(self, crossing: Crossing) -> list[Crossing]:
         """A crossing under the mixed cotangents, and under each of the others."""
-        others = (slice(i, i + 1) for i in range(self.mixed, len(self.claims)))
-        return [replace(crossing, columns=part) for part in (slice(0, self.mixed), *others)]
+        mixed = replace(crossing, columns=slice(0, self.mixed))
+        is_linear = mixed.noise <= RESOLVED * mixed.size
+        others = range(self.mixed, len(self.claims))
+        return [
+            mixed,
+            *(replace(crossing, columns=slice(i, i + 1), is_linear=is_linear) for i in others),
+        ]
 
     def terms_under(self, part: Crossing) -> float:
         """The least size of a gradient's terms under a part, as a share of that under the first."""

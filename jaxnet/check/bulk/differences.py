@@ -13,9 +13,8 @@ from jaxnet.check.bulk import directions
 from jaxnet.check.bulk.crossing import WIDEST_STEP, Crossing, Trial
 from jaxnet.check.bulk.directions import Shape
 from jaxnet.check.slopes import ladder, precision
-from jaxnet.check.slopes.measure import HIDDEN_ROUNDING
 from jaxnet.check.slopes.precision import ROUGH
-from jaxnet.check.verdicts.finding import TOO_NOISY, TWO_SLOPES
+from jaxnet.check.verdicts.finding import COARSEST_LENGTH, TWO_SLOPES
 from jaxnet.check.verdicts.rooms import PEAK, without_baseline
 from jaxnet.check.verdicts.table import Interval, Witnesses, decide, held_to
 
@@ -25,11 +24,14 @@ LOOKS = 9, 36
 MOST_DIRECTIONS = 24
 """A scalar output gives one slope for each direction, and gets no more of those than this."""
 
-COARSEST = 0.08
-"""A leaf is ok only if it is shown to be right to this share of its length."""
-
 SHARP = 0.04
 """With a resolution as fine as this, or as a few times half the digits, one look is enough."""
+
+FAR_AWAY = 2.0**20
+"""A leaf that moves no output even by this many times its size is not used."""
+
+LEAP = 4
+"""Between two rungs, a leap is this many times what the steepest slope and rounding explain."""
 
 
 class Judgement(NamedTuple):
@@ -70,7 +72,7 @@ class Differences:
         shape = directions.keeping_ties if on_kinks else directions.evenly
         step = min(self.trial.site.eps ** (1 / 3), WIDEST_STEP) / 2
         found = self.trial.look(shape, step, count=2)
-        is_sharp = found.noise <= COARSEST * found.size
+        is_sharp = found.noise <= COARSEST_LENGTH * found.size
         return is_sharp and found.miss <= self.room * found.size + 2 * found.noise
 
     def judge(self) -> Judgement:
@@ -101,7 +103,7 @@ class Differences:
         if 0 < zeros < 1:
             step, level = found.crossing.step, found.crossing.size * zeros**0.5
             yield self._look(directions.where_zero, step, level)._replace(resolution=math.inf)
-        if finest > COARSEST and zeros < 1:
+        if finest > COARSEST_LENGTH and zeros < 1:
             yield self._look(directions.uphill)._replace(resolution=math.inf)
 
     def _look(self, shape: Shape, step: float | None = None, level: float = 0.0) -> Judgement:
@@ -116,7 +118,9 @@ class Differences:
             usual = max(level, mixed.size)
             rooms = [self.room * max(a.size, trial.terms_under(a) * usual) for a in parts]
             is_off = any(a.miss > 1.5 * a.noise + b / 8 for a, b in zip(parts, rooms, strict=True))
-            is_nearly_sharp = COARSEST < ratio(mixed.unseen, mixed.size) < 2 * COARSEST
+            is_nearly_sharp = (
+                COARSEST_LENGTH < ratio(mixed.unseen, mixed.size) < 2 * COARSEST_LENGTH
+            )
             if not (is_off or is_nearly_sharp):
                 break
         # A step that is too wide for the function says nothing of its slope at the point.
@@ -126,7 +130,12 @@ class Differences:
                     return self._placed(
                         Judgement(held_to(room, part.excess), part), mixed.is_kinked
                     )
-        return self._without_fault(mixed)
+        found = self._without_fault(mixed)
+        # One output may be lost beside the others, and too coarse to judge alone.
+        alone = (part for part in parts[1:] if not trial.terms_under(part))
+        if any(part.miss > part.size / 2 > 0 for part in alone):
+            return Judgement(found.witnesses.silenced(), mixed, reason=_TOO_ROUGH)
+        return found
 
     def _without_fault(self, found: Crossing) -> Judgement:
         """A look that found no fault counts only if it would have."""
@@ -135,11 +144,12 @@ class Differences:
         # A gradient of about zero has no scale, so what went unseen must barely move the output.
         is_noise = max(found.size, found.claim) <= found.safety * found.noise
         is_faint = found.unseen <= without_baseline(self.trial.site.eps) * height
-        is_still = not (found.size or found.claim) and self.trial.mixed > 1
-        if is_still or (is_noise and is_faint):
+        is_still = not (found.size or found.claim)
+        is_unused = is_still and not self.trial.look(found.shape, FAR_AWAY, count=1).size
+        if is_unused or (is_noise and is_faint):
             resolution, excuses = ratio(found.unseen, height), ("zero gradient",)
-        witnesses = held_to(self.room, 0, resolution <= max(COARSEST, self.room))
-        reason = "" if decide(witnesses) == "ok" else TOO_NOISY
+        witnesses = held_to(self.room, 0, resolution <= max(COARSEST_LENGTH, self.room))
+        reason = "" if decide(witnesses) == "ok" else _TOO_ROUGH
         return Judgement(witnesses, found, resolution, excuses, reason)
 
     def _placed(self, found: Judgement, looks_kinked: bool = False) -> Judgement:
@@ -153,7 +163,7 @@ class Differences:
         rule, slope = Interval(claim, self.room * scale), interval_of(best)
         placed = found._replace(place=place, numeric=slope.widened_by(rule.radius))
         excused = placed._replace(witnesses=found.witnesses.silenced())
-        if not best.kink and self._is_on_stairs(samples, rule, crossing):
+        if found.is_off and not best.kink and self._is_on_stairs(samples, rule, crossing):
             return excused._replace(reason=TWO_SLOPES)
         if not slope.meets(rule):
             return placed._replace(witnesses=Witnesses(rule, None, slope))
@@ -169,16 +179,16 @@ class Differences:
         return excused._replace(reason=TWO_SLOPES) if is_cleared else placed
 
     def _is_on_stairs(self, samples: ladder.Samples, rule: Interval, crossing: Crossing) -> bool:
-        """Whether the function leaps, and the claim is the slope between leaps or lies by one."""
-        site, finer = self.trial.site, samples.at(slice(max(len(samples.steps) // 2, ladder.SHORT)))
-        if not crossing.claim and samples.still[:, 0].all():
-            is_tread = True
-        else:
-            finest = ladder.estimate(finer)
-            leap = np.fmax.reduce(finest.spreads * finer.steps[: len(finest.spreads)])
-            is_tight = finest.bound < abs(ladder.estimate(samples).slope - rule.centre) / 2
-            is_tread = is_tight and interval_of(finest).meets(rule)
-            is_tread |= leap > HIDDEN_ROUNDING * samples.rounding
+        """Whether the function leaps near this entry, or has stairs with the claim for a tread."""
+        site, slope = self.trial.site, ladder.estimate(samples).slope
+        steepest = max(size(site.on, self.trial.claims[crossing.columns]).peak, abs(slope))
+        rises = np.abs(np.diff(samples.quotients * samples.steps, prepend=0))
+        runs = np.diff(samples.steps, prepend=0)
+        if (rises > LEAP * (steepest * runs + 2 * samples.rounding)).any():
+            return True
+        finest = ladder.estimate(samples.at(slice(max(len(runs) // 2, ladder.SHORT))))
+        is_tread = interval_of(finest).meets(rule) and finest.bound < abs(slope - rule.centre) / 2
+        is_tread |= not crossing.claim and samples.still[:, 0].all()
         return bool(is_tread and precision.leaps(site))
 
 
@@ -187,6 +197,10 @@ def interval_of(estimate: ladder.Estimate) -> Interval:
     return Interval(float(estimate.slope), float(estimate.bound + estimate.kink))
 
 
+_TOO_ROUGH = (
+    "rounding, kinks or jumps in the function's output hide its slope. Give a reference, or check "
+    "fewer entries or in a wider dtype"
+)
 _KINKS = (
     "many entries lie on kinks, where differences cannot tell one subgradient from another. Check "
     "at a point off them, or give a reference"

@@ -13,14 +13,14 @@ from jaxnet.check.access.sizes import length_of, ratio, size
 from jaxnet.check.bulk.gradients import Gradients
 from jaxnet.check.verdicts import rooms
 from jaxnet.check.verdicts.cotangents import Variant
-from jaxnet.check.verdicts.finding import COARSEST
+from jaxnet.check.verdicts.finding import COARSEST, COARSEST_LENGTH
 from jaxnet.check.verdicts.rooms import PEAK, Room, of_kind, slack
 from jaxnet.check.verdicts.table import Witnesses, decide, held_to
 
 OUTLIER = 64
 """A small entry may lose to cancellation this many times the leaf's mean error, of its largest."""
 
-OWN_SCALE = 4
+OWN_SHARE = 4
 """How many times its share of the room one entry may take beyond that."""
 
 LEAST_MARGIN = 2
@@ -28,6 +28,11 @@ LEAST_MARGIN = 2
 
 ZERO_ROUNDINGS = 16
 """How many roundings of its terms a gradient of zero may come to."""
+
+LARGEST_FLIP = 4
+"""Kinks inside are few and unlike, so one entry may be off by this many times the most seen."""
+
+KINK, FLIPS = "kink nearby", "kinks inside"
 
 
 class Norms(NamedTuple):
@@ -104,29 +109,31 @@ class Comparison:
         return decide(found.witnesses) == "ok"
 
     def within(self, taken: list[Room], scale: Array) -> Fit:
-        on, vanishing = self.gradients.on, self._vanishing if taken else 0
-        level = Norms(*on.numbers(_norms, scale))
-        level = Norms(
-            *(max(a, vanishing * self.leaf.size**p) for a, p in zip(level, _POWERS, strict=True))
-        )
+        """How the gradient lies within rounding of `scale` and these rooms."""
+        on, level = self.gradients.on, self._level(scale, self._vanishing if taken else 0)
         if taken:
-            noise, rest = self._noise_and_rest(taken, scale)
-            allowed, off = (Norms(*on.numbers(_norms, a, are_sizes=True)) for a in (noise, rest))
+            allowed, off = map(self._norms_of, self._noise_and_rest(taken, scale))
         else:  # the usual case, in few passes over the arrays
             allowed, off = Norms(*(self._share * a for a in level)), self._gap_norms
-        limits = PEAK * allowed.peak, allowed.length, allowed.total
+        flip = LARGEST_FLIP * sum(self._norms_of(a).peak for a in _named(taken, FLIPS))
+        limits = PEAK * allowed.peak + flip, allowed.length, allowed.total
         load = max(ratio(a, b) for a, b in zip(off, limits, strict=True))
-        if load <= 1 and off.peak > (extra := self._extra(off, level)):
+        if load <= 1 and off.peak > max(extra := self._extra(off, level), flip):
             noise, rest = self._noise_and_rest(taken, scale)
             load = max(load, on.numbers(_worst_entry, rest, noise, extra)[0])
+
+        has_passed = not self.is_formula and self.gradients.formula is not self.gradients.as_run
         is_sharp = _relative(off, level) <= COARSEST
-        return Fit(held_to(1, load, is_sharp), _relative(self._gap_norms, level), level.peak, taken)
+        is_sharp &= has_passed or ratio(off.length, level.length) <= COARSEST_LENGTH
+        kinks = _named(taken, KINK)  # another subgradient is no error
+        error = self._norms_of(on.compute(_rest, self._gaps, kinks)) if kinks else self._gap_norms
+        return Fit(held_to(1, load, is_sharp), _relative(error, level), level.peak, taken)
 
     def worst(self) -> tuple[int, float]:
         """The place of the entry that is furthest beyond its room, and that room."""
         on = self.gradients.on
         noise, rest = self._noise_and_rest(self.fit.rooms, self._scale)
-        extra = self._extra(*(Norms(*on.numbers(_norms, a)) for a in (rest, self._scale)))
+        extra = self._extra(self._level(rest, 0), self._level(self._scale, 0))
         place, room = on.numbers(_furthest, self._gaps, rest, noise, extra)
         return place, room + self._underflow
 
@@ -153,7 +160,15 @@ class Comparison:
 
     @cached_property
     def _gap_norms(self) -> Norms:
-        return Norms(*self.gradients.on.numbers(_norms, self._gaps, are_sizes=True))
+        return self._norms_of(self._gaps)
+
+    def _norms_of(self, sizes: Array) -> Norms:
+        return Norms(*self.gradients.on.numbers(_norms, sizes, are_sizes=True))
+
+    def _level(self, scale: Array, least: float) -> Norms:
+        """The norms of a scale, or of entries that are all `least`."""
+        (peak, length, total), count = self.gradients.on.numbers(_norms, scale), self.leaf.size
+        return Norms(max(peak, least), max(length, least * count**0.5), max(total, least * count))
 
     def _extra(self, off: Norms, level: Norms) -> float:
         mean = max(ratio(off.total, level.total), self.gradients.wide.eps)
@@ -165,38 +180,52 @@ class Comparison:
         return noise, on.compute(_rest, self._gaps, of_kind(taken, "gap"))
 
     def _rooms(self) -> Iterator[Room]:
-        gradients, on, i = self.gradients, self.gradients.on, self.leaf.number
+        """The allowances, the cheapest and least doubtful first."""
+        gradients = self.gradients
         eps = (gradients.formula if self.is_formula else gradients.as_run).eps
-        margin = rooms.margin(eps)
         if gradients.rtol:
-            yield Room("rtol", "gap", gradients.rtol * on.numbers(_norms, self._scale)[0])
+            yield Room("rtol", "gap", gradients.rtol * self._level(self._scale, 0).peak)
         if self._vanishing:
             lost = max(ZERO_ROUNDINGS * eps, slack(eps))
             yield Room("zero gradient", "gap", lost * self._vanishing)
-        if not self.is_formula and gradients.plain:
-            plain = gradients.plain[i]
-            if self.variant:
-                plain = gradients.under(self.variant, gradients.as_run.compiled.autodiff)[i]
-            # Over many entries, chance hardly moves the loss, and half precision needs less margin.
-            times = (
-                margin if eps <= SINGLE else min(margin, LEAST_MARGIN + 16 / self.leaf.size**0.5)
-            )
-            loss, overflow = on.compute(_loss, plain, gradients.autodiff[i], times)
-            yield Room("autodiff loses as much", "noise", loss)
-            if self.variant:
-                yield Room("autodiff loses as much", "gap", overflow)
-        elif not self.is_formula and (share := rooms.without_baseline(eps)):
-            yield Room("no baseline", "noise", on.compute(_noise, self._scale, share, []))
-        drift, jump = gradients.around[i]
+        if not self.is_formula:
+            yield from self._for_the_dtype(eps)
+        yield from self._for_the_point(eps)
+
+    def _for_the_dtype(self, eps: float) -> Iterator[Room]:
+        gradients, on, i = self.gradients, self.gradients.on, self.leaf.number
+        if not (plain := gradients.plain):
+            if share := rooms.without_baseline(eps):
+                yield Room("no baseline", "noise", on.compute(_noise, self._scale, share, []))
+            return
+        if self.variant:
+            plain = gradients.under(self.variant, gradients.as_run.compiled.autodiff)
+        margin = rooms.margin(eps)
+        if eps > SINGLE:  # it has little to spare, and over many entries chance hardly counts
+            margin = min(margin, LEAST_MARGIN + 16 / self.leaf.size**0.5)
+        loss, overflow = on.compute(_loss, plain[i], gradients.autodiff[i], margin)
+        yield Room("autodiff loses as much", "noise", loss)
+        if self.variant:
+            yield Room("autodiff loses as much", "gap", overflow)
+
+    def _for_the_point(self, eps: float) -> Iterator[Room]:
+        gradients, on, i = self.gradients, self.gradients.on, self.leaf.number
+        drift, flips, low, high = gradients.around[i]
+
+        def noise(name: str, sizes: Array, factor: float) -> Room:
+            return Room(name, "noise", on.compute(_noise, sizes, float(factor), []))
+
+        yield Room(KINK, "gap", on.compute(_towards, self.hand, gradients.best[i], low, high))
         if eps <= SINGLE:
-            times = margin * eps / gradients.as_run.eps
-        else:  # it is expected to keep in float32 what plain autodiff keeps, or else its function
-            times = 0 if gradients.plain else gradients.share_inside
-        yield Room("conditioning", "noise", on.compute(_noise, drift, float(times), []))
-        yield Room("kink nearby", "gap", jump)
+            yield noise("conditioning", drift, rooms.margin(eps) * eps / gradients.as_run.eps)
+        if not self.is_formula:
+            yield noise(FLIPS, flips, gradients.share_inside)
+        if eps > SINGLE and not gradients.plain:  # or it must keep in float32 what autodiff keeps
+            yield noise("conditioning", drift, gradients.share_inside)
 
 
-_POWERS = 0, 0.5, 1
+def _named(taken: list[Room], name: str) -> list[Array]:
+    return [room.values for room in taken if room.name == name]
 
 
 def _relative(gaps: Norms, level: Norms) -> float:
@@ -233,6 +262,12 @@ def _rest(on: Adapter, gaps: Array, forgiven: list[Any]) -> Array:
     return on.xp.where(rest > 0, rest, 0.0)
 
 
+def _towards(on: Adapter, hand: Array, trusted: Array, low: Array, high: Array) -> Array:
+    """From the trusted value to the one between `low` and `high` that is nearest the rule's."""
+    nearest = on.xp.minimum(on.xp.maximum(on.working(hand), low), high)
+    return on.finite(on.xp.abs(nearest - on.working(trusted)))
+
+
 def _loss(on: Adapter, plain: Array, trusted: Array, margin: Any) -> tuple[Array, Array]:
     """What plain autodiff loses, with a margin, and infinity where it overflows."""
     gaps = on.xp.abs(on.working(plain) - on.working(trusted))
@@ -240,14 +275,14 @@ def _loss(on: Adapter, plain: Array, trusted: Array, margin: Any) -> tuple[Array
 
 
 def _worst_entry(on: Adapter, rest: Array, noise: Array, extra: Any) -> tuple[Array]:
-    return (on.xp.max(rest / rooms.alone(on, noise, extra, OWN_SCALE)),)
+    return (on.xp.max(rest / rooms.alone(on, noise, extra, OWN_SHARE)),)
 
 
 def _furthest(
     on: Adapter, gaps: Array, rest: Array, noise: Array, extra: Any
 ) -> tuple[Array, Array]:
     """An entry beyond the room that it has alone, or else one that adds most to a sum's excess."""
-    xp, alone = on.xp, rooms.alone(on, noise, extra, OWN_SCALE)
+    xp, alone = on.xp, rooms.alone(on, noise, extra, OWN_SHARE)
     room = xp.where(xp.any(rest > alone), alone, noise)
     place = xp.argmax(xp.reshape(rest - room, (-1,)))
     return place, xp.reshape(room + on.finite(gaps - rest), (-1,))[place]

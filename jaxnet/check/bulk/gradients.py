@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxnet.check.access.adapters import Adapter, Array, Arrays
-from jaxnet.check.access.compiled import Program
+from jaxnet.check.access.compiled import SINGLE, Program
 from jaxnet.check.access.layout import Leaf
 from jaxnet.check.access.site import Site
 from jaxnet.check.access.sizes import distance, size, times
@@ -20,8 +20,28 @@ from jaxnet.check.verdicts.rooms import slack
 FLIPS = 2
 """How many other signs of a cotangent show the size of terms that cancel under its own."""
 
+FAR, FAR_IF_FINE = 5, 64
+"""How many roundings away the outer points lie, so that they cross more kinks than the rule's own
+rounding does. A fine dtype crosses very few, and has digits to spare."""
+
 STEADY = 16
 """A jump is this many times what the gradient drifts by on either side of it."""
+
+
+class Around(NamedTuple):
+    """One leaf's gradient within a few roundings of the point.
+
+    Attributes:
+        drift: How far it changes smoothly in one rounding.
+        flips: How far it changes by kinks inside the function that a few roundings happen to cross.
+        low: Its least value where it jumps, and elsewhere its value at the point.
+        high: Its greatest.
+    """
+
+    drift: Array
+    flips: Array
+    low: Array
+    high: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,12 +125,14 @@ class Gradients:
         return [self.on.compute(_largest, *column) for column in columns]
 
     @cached_property
-    def around(self) -> list[tuple[Array, Array]]:
-        """How far the best gradient drifts, and how far it jumps, as x moves by a rounding."""
+    def around(self) -> list["Around"]:
+        """The best gradient as x moves by one rounding and by a few, to either side."""
         site, program = self._best_program
         nudge, step = site.nudge(self.rng), self.as_run.eps
-        row = [self.run(site, program, site.moved(nudge, k * step)) for k in (-2, -1, 1, 2)]
-        return [self.on.compute(_drift_and_jump, *column) for column in zip(*row, strict=True)]
+        far = FAR if step > SINGLE else FAR_IF_FINE
+        row = [self.run(site, program, site.moved(nudge, k * step)) for k in (-far, -1, 1, far)]
+        columns = zip(self.best, *row, strict=True)
+        return [Around(*self.on.compute(_around, *column, far=far)) for column in columns]
 
     @cached_property
     def share_inside(self) -> float:
@@ -169,12 +191,19 @@ def _largest(on: Adapter, first: Array, *others: Array) -> Array:
     return on.xp.maximum(sizes, _largest(on, *others)) if others else sizes
 
 
-def _drift_and_jump(on: Adapter, *row: Array) -> tuple[Array, Array]:
-    xp = on.xp
-    far_left, left, right, far_right = map(on.working, row)
-    drift = on.finite(xp.minimum(xp.abs(far_left - left), xp.abs(far_right - right)))
-    jump = on.finite(xp.maximum(xp.abs(right - left), xp.abs(far_right - far_left)))
-    return drift, xp.where(jump > STEADY * drift, jump, 0.0)
+def _around(on: Adapter, here: Array, *row: Array, far: int) -> tuple[Array, ...]:
+    xp, here = on.xp, on.working(here)
+    far_left, left, right, far_right = (xp.where(xp.isfinite(a), on.working(a), here) for a in row)
+    drift = xp.minimum(xp.abs(left - far_left), xp.abs(far_right - right)) / (far - 1)
+    flips = xp.abs((far_right - right) - (left - far_left))
+    low, high = (reduce(pick, (left, right), here) for pick in (xp.minimum, xp.maximum))
+    jumps = high - low > STEADY * drift
+    return (
+        on.finite(drift),
+        on.finite(flips),
+        xp.where(jumps, low, here),
+        xp.where(jumps, high, here),
+    )
 
 
 def _weighted(on: Adapter, terms: Arrays, weights: list[float]) -> Array:

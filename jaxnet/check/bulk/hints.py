@@ -78,7 +78,8 @@ def of_crossing(
         doubt = (2 * noise / len(slopes) ** 0.5 + room / 4) * max(1, abs(factor))
         counts = words.counts(leaf, gradients.as_run.compiled, batch_size)
         return words.factor(factor, doubt, counts, leaf.size > 1)
-    return _last_block(on, leaf, claimed, place) or _TIES * (found.shape is keeping_ties)
+    ties = _TIES.format("more than once" if found.claim > found.size else "too little")
+    return _last_block(on, leaf, claimed, place) or ties * (found.shape is keeping_ties)
 
 
 def _ignored(gradients: Gradients, leaf: Leaf) -> str:
@@ -132,4 +133,4 @@ def _transposed(on: Adapter, hand: Array) -> Array:
     return on.xp.reshape(on.xp.reshape(hand, (*batch, columns, rows)).mT, hand.shape)
 
 
-_TIES = "the rule is off where tied entries move as one: are ties paid more than once?"
+_TIES = "the rule is off where tied entries move as one: are ties paid {}?"

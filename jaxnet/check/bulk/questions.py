@@ -10,7 +10,7 @@ from jaxnet.check.access.sizes import count_of, size
 from jaxnet.check.attempts import Refusal
 from jaxnet.check.bulk import answers
 from jaxnet.check.bulk.differences import Differences
-from jaxnet.check.bulk.entries import Comparison
+from jaxnet.check.bulk.entries import KINK, Comparison
 from jaxnet.check.bulk.gradients import Gradients
 from jaxnet.check.reports.rows import Answer, passed, refused
 from jaxnet.check.verdicts import cotangents, rooms
@@ -76,7 +76,7 @@ class Questions:
         found = Comparison(main, leaf, main.claimed[i], main.autodiff[i], is_wide)
         answer = answers.of_comparison(found, "formula", self.batch_size)
         if (verdict := decide(found.fit.witnesses)) != "wrong":
-            self._seconded[leaf] = verdict == "ok" and "kink nearby" in found.fit.excuses
+            self._seconded[leaf] = verdict == "ok" and KINK in found.fit.excuses
         return answer
 
     def _formula_by_differences(self, others: list[Gradients], leaf: Leaf) -> Answer:
@@ -93,8 +93,10 @@ class Questions:
             tried = mixed + others
             claims = [(g.autodiff if is_seconded else g.claimed)[i] for g in tried]
             if on_kinks:  # there the rule's own subgradients are on trial
-                pairs, (_, jump) = zip(tried, claims, strict=True), main.around[i]
-                claims = [main.on.compute(_where, jump, g.claimed[i], a) for g, a in pairs]
+                pairs, (*_, low, high) = zip(tried, claims, strict=True), main.around[i]
+                claims = [
+                    main.on.compute(_where_apart, low, high, g.claimed[i], a) for g, a in pairs
+                ]
             return Differences(main.trial(leaf, tried, claims, len(mixed)), room)
 
         if is_seconded and differences([main], []).confirms(on_kinks):
@@ -129,8 +131,8 @@ class Questions:
         return (gradients.autodiff if leaf in self._seconded else gradients.claimed)[leaf.number]
 
 
-def _where(on: Adapter, marks: Array, first: Array, second: Array) -> Array:
-    return on.xp.where(marks != 0, on.working(first), on.working(second))
+def _where_apart(on: Adapter, low: Array, high: Array, first: Array, second: Array) -> Array:
+    return on.xp.where(low < high, on.working(first), on.working(second))
 
 
 def _are_equal(on: Adapter, first: Array, second: Array) -> tuple[Array]:

@@ -65,11 +65,11 @@ def is_rough(site: Site, eps: float) -> bool:
     """Whether the function fails to resolve a step that one of precision `eps` would."""
     rng = np.random.default_rng(0)
     step, share = (FINE, SINGLE / 100) if eps == DOUBLE else (SMALL_STEP, ROUNDINGS * eps)
+    height = site.height.length
 
     def once() -> bool:
         found = roughness(site, step, rng)
-        height = site.height.length
-        return not found.change or share * (height + found.slope) < found.noise < ROUGH * height
+        return not found.change or share * (height / 4 + found.slope) < found.noise < ROUGH * height
 
     return once() and once()  # one step alone may cross a kink
 
@@ -79,14 +79,14 @@ def measured(site: Site) -> float:
 
     It is the dtypes' precision unless the function is seen to be smooth at a coarser one.
     """
-    eps, rng = site.compiled.eps, np.random.default_rng(0)
+    eps, rng = max(site.compiled.eps, site.compiled.declared_eps), np.random.default_rng(0)
     if eps > SINGLE or not is_rough(site := _off_zeros(site), eps):
         return eps
     if eps == DOUBLE and not is_rough(site, SINGLE):
         return SINGLE
     fine = roughness(site, SMALL_STEP, rng)
     most = GROWTH * fine.noise if fine.change else math.inf
-    own = ROUNDINGS / 4 * SINGLE * site.height.length  # what rounding the outputs explains
+    own = ROUNDINGS / 8 * SINGLE * site.height.length  # what rounding the outputs explains
     # A leaf whose path is coarse may be lost beside another that goes round it, so each is moved.
     leaves = (roughness(site, COARSE, rng, leaf) for leaf in range(len(site.x)))
     shares = [(min(r.noise, most) - own) / r.slope for r in leaves if r.noise < r.change]

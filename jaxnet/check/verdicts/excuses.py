@@ -129,8 +129,8 @@ def ripple(dispute: Dispute) -> Witnesses | None:
     size = samples.rounding / samples.eps + change  # an output of 0 has no rounding to go by
     autodiff = dispute.witnesses.autodiff
     seconded = autodiff is not None and autodiff.meets(dispute.witnesses.rule)
-    share = samples.eps**0.5 if seconded else max(samples.eps**0.5, ladder.FEATURE)
-    rough = dispute.measured.best.noise > share * size and not samples.still[:, 0].all()
+    least = samples.eps**0.5 * size if seconded else ladder.FEATURE * max(size, samples.size)
+    rough = dispute.measured.best.noise > least and not samples.still[:, 0].all()
     return dispute.silence(bool(rough))
 
 

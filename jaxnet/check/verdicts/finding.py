@@ -12,6 +12,9 @@ Coverage: TypeAlias = Literal["entries", "probes", "length", ""]
 COARSEST = 0.25
 """A leaf is ok only if it is shown to be right to this share of its largest entry."""
 
+COARSEST_LENGTH = 0.08
+"""In bulk, a formula is ok only if it is shown to be right to this share of the leaf's length."""
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -59,6 +62,6 @@ TOO_NOISY = (
     "without a large offset"
 )
 HOPELESS = (
-    "the formula is right, but as it is run the rule is off by over a quarter. Rounding in this "
-    "dtype would spoil plain autodiff as much, so compute in a wider one"
+    "as it is run, the rule is too far off to be called right. Rounding in this dtype would spoil "
+    "plain autodiff as much, so compute in a wider one"
 )
