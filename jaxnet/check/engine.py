@@ -70,9 +70,12 @@ def check(
         as_run = site_as_run(subject, args, fixed)
         if obstacle := values.obstacle(as_run):
             return [Row("inconclusive", name, hint=obstacle)]
-        as_run = _with_measured_precision(as_run)
-        if obstacle := values.randomness(as_run):
-            return [Row("inconclusive", name, hint=obstacle)]
+        if not _is_known(as_run):
+            is_whole = precision.is_whole(as_run)
+            eps = as_run.eps if is_whole else precision.measured(as_run)
+            as_run = replace(as_run, eps=eps, is_whole=is_whole)
+            if obstacle := values.randomness(as_run):
+                return [Row("inconclusive", name, hint=obstacle)]
 
         # The rule must run, and whatever else stands for the function must give its values.
         rng, is_large = np.random.default_rng(seed), not (as_run.is_small or _iterates(as_run))
@@ -175,19 +178,15 @@ def _overrules(close: Row, bulk: Row) -> bool:
     return close.verdict == "ok" and close.resolution < bulk.error * close.scale
 
 
-def _with_measured_precision(site: Site) -> Site:
-    """A trace shows the dtypes that it computes in, and its autodiff what they cost.
+def _is_known(site: Site) -> bool:
+    """Whether a trace shows the function's dtypes, and its own autodiff what they cost.
 
     Kernels, foreign code and code without a trace must be measured, and so must the twin of a
     reference, which may be finer.
     """
     jaxpr = site.compiled.function.jaxpr
-    is_known = jaxpr and not jaxprs.holds(jaxpr, Trait.RAW_BUFFERS | Trait.KERNEL)
-    if is_known and not site.compiled.subject.reference:
-        return site
-    if precision.is_whole(site):
-        return replace(site, is_whole=True)
-    return replace(site, eps=precision.measured(site))
+    is_plain = jaxpr and not jaxprs.holds(jaxpr, Trait.RAW_BUFFERS | Trait.KERNEL)
+    return bool(is_plain and not site.compiled.subject.reference)
 
 
 def _rehearse(site: Site, cotangent: Arrays) -> None:

@@ -124,8 +124,10 @@ class _Jax(_Device):
         return jax.device_put(array, NamedSharding(mesh, array.sharding.spec))
 
     def placed(self, array: Array, like: Array) -> Array:
-        on_mesh = isinstance(getattr(like.sharding, "mesh", None), Mesh)
-        return jax.device_put(array, like.sharding) if on_mesh else array
+        if not isinstance(getattr(like.sharding, "mesh", None), Mesh):
+            return array
+        with jax.enable_x64(array.dtype in _DOUBLES):
+            return jax.device_put(array, like.sharding)
 
     def cast(self, array: Array, dtype: Any) -> Array:
         return array.astype(dtype)

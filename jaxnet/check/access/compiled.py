@@ -11,7 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxnet.check.access.adapters import NUMPY, adapter_of, is_float, is_slight, is_tensor
+from jaxnet.check.access.adapters import (
+    FEW_ENTRIES,
+    NUMPY,
+    adapter_of,
+    is_float,
+    is_slight,
+    is_tensor,
+)
 from jaxnet.check.access.layout import Layout, Leaf
 from jaxnet.check.attempts import Refusal, optional, skip, users_code
 from jaxnet.check.programs import jaxprs
@@ -309,7 +316,8 @@ def _example(leaf: Leaf) -> Any:
 
 def _ones(leaf: Leaf) -> Any:
     on = adapter_of(leaf.like)
-    ones = np.ones(leaf.shape, leaf.dtype) if is_slight(leaf.like) else on.xp.ones_like(leaf.like)
+    on_host = leaf.size <= FEW_ENTRIES or is_slight(leaf.like)
+    ones = np.ones(leaf.shape, leaf.dtype) if on_host else on.xp.ones_like(leaf.like)
     return on.placed(ones, leaf.like)
 
 

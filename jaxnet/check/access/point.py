@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxnet.check.access.adapters import NUMPY
-from jaxnet.check.access.compiled import Compiled, Program, settings
+from jaxnet.check.access.compiled import Compiled, Program
 from jaxnet.check.access.layout import SAMPLE, Leaf, Vector
 from jaxnet.check.access.site import Site, away_from_zero
 from jaxnet.check.attempts import optional, users_code
@@ -34,8 +34,7 @@ class Point:
 
     def value(self, program: Program, x: Vector) -> Vector:
         """What `compiled.function` or `compiled.primal` gives."""
-        with settings(self.compiled.wide):
-            result = program(self.compiled.inputs.unpack(x), self.fixed)
+        result = program(self.compiled.inputs.unpack(x), self.fixed)
         with users_code():  # it may have returned anything
             return self.compiled.outputs.pack(jax.tree.leaves(result))
 
@@ -46,9 +45,8 @@ class Point:
         inputs, outputs = self.compiled.inputs, self.compiled.outputs
 
         def at(program: Program, x: Vector) -> Vector:
-            with settings(self.compiled.wide):
-                dy = outputs.unpack(self.cotangent if cotangent is None else cotangent, dual=True)
-                gradients = program(inputs.unpack(x), self.fixed, dy)
+            dy = outputs.unpack(self.cotangent if cotangent is None else cotangent, dual=True)
+            gradients = program(inputs.unpack(x), self.fixed, dy)
             with users_code():  # it may have returned anything
                 return inputs.pack(gradients, dual=True)
 

@@ -136,24 +136,25 @@ def of_pair(
 ) -> Task:
     """A function and `backward(dy, *args)`, on arrays or on tensors."""
     floats, others = partition(pytorch.detached(args), is_float)
-    like = floats
+    like, has_tensors = floats, pytorch.has_tensors(args)
+    copied: Callable[..., Tree] = pytorch.copied if has_tensors else lambda tree, like=None: tree
 
     def arguments(floats: Tree) -> Tree:
-        """Copies, since a function may change its arguments in place."""
-        floats = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, floats)
-        return combine(pytorch.copied(floats, like), others)
+        return combine(copied(floats, like), others)
 
     def on_floats(f: Callable[..., Tree]) -> Function:
-        return lambda floats, _: pytorch.copied(f(*arguments(floats)))
+        return lambda floats, _: copied(f(*arguments(floats)))
 
     def turned(array: Any) -> Any:
         """A private copy, with complex numbers in the convention of the code that gets it."""
         return array.conj().clone() if is_tensor(array) else array + 0
 
     def pullback(floats: Tree, _: Tree, cotangents: list[Any]) -> list[Any]:
-        y = partition(pytorch.copied(forward(*arguments(floats))), is_float)[0]
-        dy = pytorch.copied(refill(y, map(turned, cotangents)), y)
-        given = pytorch.copied(backward(dy, *arguments(floats)))
+        # The forward pass may change its arguments in place.
+        own = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, floats)
+        y = partition(copied(forward(*arguments(own))), is_float)[0]
+        dy = copied(refill(y, map(turned, cotangents)), y)
+        given = copied(backward(dy, *arguments(floats)))
         is_bare = not isinstance(given, tuple | list) or (len(args) == 1 and len(given) != 1)
         given = (given,) if is_bare else tuple(given)
         for i, (part, gradient) in enumerate(zip_longest(floats, given[: len(args)])):

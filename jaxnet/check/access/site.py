@@ -83,13 +83,11 @@ class Site:
 
     def arguments(self, x: Arrays | None = None) -> Arrays:
         """A point as the user's code takes it."""
-        with settings(self.compiled.wide):
-            return self.compiled.inputs.arrays(self.on, self.x if x is None else x)
+        return self.compiled.inputs.arrays(self.on, self.x if x is None else x)
 
     def cotangents(self, dy: Arrays) -> Arrays:
         """The same for a cotangent."""
-        with settings(self.compiled.wide):
-            return self.compiled.outputs.arrays(self.on, dy, dual=True)
+        return self.compiled.outputs.arrays(self.on, dy, dual=True)
 
     def nudge(self, rng: np.random.Generator) -> Arrays:
         """A random direction that moves each entry by about its own size, up or down."""
