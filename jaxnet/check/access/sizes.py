@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from jaxnet.check.access.adapters import Adapter, Array, Arrays, size_of
 
+SAFE = 1e12
+"""float32 holds the squares of numbers from the inverse of this up to it, and sums of them."""
+
 
 class Size(NamedTuple):
     """Of an array's finite entries: the largest, and the Euclidean length."""
@@ -16,7 +19,7 @@ class Size(NamedTuple):
 
 def size(on: Adapter, arrays: Sequence[Array]) -> Size:
     """The size of some arrays together."""
-    parts = [on.numbers(peak_and_length, array) for array in arrays if size_of(array)]
+    parts = [_size_of_one(on, array) for array in arrays if size_of(array)]
     peaks, lengths = zip((0.0, 0.0), *parts, strict=True)
     return Size(max(peaks), math.hypot(*lengths))
 
@@ -59,13 +62,6 @@ def times(on: Adapter, arrays: Sequence[Array], factors: float | Arrays) -> Arra
     return [on.compute(_product, *pair) for pair in zip(arrays, factors, strict=True)]
 
 
-def peak_and_length(on: Adapter, array: Array) -> tuple[Array, Array]:
-    """A `Size`, inside a computation."""
-    sizes = on.xp.abs(on.finite(on.working(array)))
-    peak = on.xp.max(sizes)
-    return peak, length_of(on, sizes, peak)
-
-
 def length_of(on: Adapter, array: Array, peak: Array) -> Array:
     """The Euclidean length, without overflow or underflow, given about the largest entry."""
     unit = on.xp.where((peak > 0) & (peak < math.inf), peak, on.xp.ones_like(peak))
@@ -76,6 +72,25 @@ def length_of(on: Adapter, array: Array, peak: Array) -> Array:
 def difference(on: Adapter, first: Array, second: Array) -> Array:
     """`first − second` in the working dtype."""
     return on.working(first) - on.working(second)
+
+
+def _size_of_one(on: Adapter, array: Array) -> Size:
+    """Most arrays can be squared as they are, which takes a third of the passes over them."""
+    low, high, square = on.numbers(_extremes_and_square, array)
+    if SAFE**-1 < (peak := max(high, -low)) < SAFE and math.isfinite(square):
+        return Size(peak, math.sqrt(square))
+    return Size(*on.numbers(_peak_and_length, array))
+
+
+def _extremes_and_square(on: Adapter, array: Array) -> tuple[Array, ...]:
+    array = on.working(array)
+    return on.xp.min(array), on.xp.max(array), on.dot(array, array)
+
+
+def _peak_and_length(on: Adapter, array: Array) -> tuple[Array, Array]:
+    sizes = on.xp.abs(on.finite(on.working(array)))
+    peak = on.xp.max(sizes)
+    return peak, length_of(on, sizes, peak)
 
 
 def _product(on: Adapter, values: Array, factor: Any) -> Array:

@@ -163,6 +163,13 @@ class Trial:
         """Cross the cotangents with so many new directions."""
         return self._walked(shape, step, (self._direction(shape) for _ in range(count)))
 
+    def miss_over(self, shape: Shape, step: float, count: int) -> float:
+        """The claims' relative miss, with the noise in it, by two calls for each direction."""
+        directions = (self._direction(shape) for _ in range(count))
+        changes = np.array([self._change(d, step) - self._change(d, -step) for d in directions])
+        measured, claimed = changes[:, 0].ravel(), changes[:, 1].ravel()
+        return ratio(rms(measured - claimed), rms(measured)) if measured.any() else math.inf
+
     def best_step(self, shape: Shape) -> float:
         """The step with the least noise. The search goes down, and so ends above any stairs."""
         trial, eps = self.under(slice(self.mixed)), self.site.eps

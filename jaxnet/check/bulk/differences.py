@@ -71,9 +71,7 @@ class Differences:
         """Whether a quick look bears out claims that autodiff has seconded."""
         shape = directions.keeping_ties if on_kinks else directions.evenly
         step = min(self.trial.site.eps ** (1 / 3), WIDEST_STEP) / 2
-        found = self.trial.look(shape, step, count=2)
-        is_sharp = found.noise <= COARSEST_LENGTH * found.size
-        return is_sharp and found.miss <= self.room * found.size + 2 * found.noise
+        return self.trial.miss_over(shape, step, count=2) <= self.room
 
     def judge(self) -> Judgement:
         """The first miss that no kink explains, or else the sharpest look."""

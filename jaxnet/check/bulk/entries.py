@@ -77,6 +77,7 @@ class Comparison:
         trusted: What it should have given.
         is_formula: Whether the rule ran wider than it does for the user.
         variant: How the cotangent came, if not plainly.
+        is_hasty: Whether to do without the rooms that take more gradients to work out.
     """
 
     gradients: Gradients
@@ -85,12 +86,13 @@ class Comparison:
     trusted: Array
     is_formula: bool = False
     variant: Variant | None = None
+    is_hasty: bool = False
 
     @cached_property
     def fit(self) -> Fit:
         """Within rounding of the trusted entries themselves, or else within the fewest rooms."""
         found = self.within([], self.trusted)
-        if decide(found.witnesses) == "ok":
+        if decide(found.witnesses) == "ok" or self.is_hasty:
             return found
         return rooms.with_fewest(self._rooms(), lambda taken: self.within(taken, self._scale))
 
@@ -144,7 +146,7 @@ class Comparison:
 
     @property
     def _scale(self) -> Array:
-        return self.gradients.scale[self.leaf.number]
+        return self.trusted if self.is_hasty else self.gradients.scale[self.leaf.number]
 
     @cached_property
     def _vanishing(self) -> float:
@@ -156,7 +158,11 @@ class Comparison:
 
     @cached_property
     def _gaps(self) -> Array:
-        return self.gradients.on.compute(_gaps, self.hand, self.trusted, self._underflow)
+        on = self.gradients.on
+        gaps = on.compute(_distances, self.hand, self.trusted)
+        if self._underflow * self.leaf.size < on.numbers(_total, gaps)[0] / 1000 < math.inf:
+            return gaps  # the usual case: all are finite, and underflow is no part of them
+        return on.compute(_gaps, self.hand, self.trusted, self._underflow)
 
     @cached_property
     def _gap_norms(self) -> Norms:
@@ -241,6 +247,14 @@ def _norms(on: Adapter, array: Array, are_sizes: bool = False) -> tuple[Array, A
 def _cosine(on: Adapter, first: Array, second: Array, *lengths: float) -> tuple[Array]:
     first, second = on.working(first) / lengths[0], on.working(second) / lengths[1]
     return (on.dot(on.finite(on.cast(first, on.dtype(second))), on.finite(second)),)
+
+
+def _distances(on: Adapter, hand: Array, trusted: Array) -> Array:
+    return on.xp.abs(on.working(hand) - on.working(trusted))
+
+
+def _total(on: Adapter, array: Array) -> tuple[Array]:
+    return (on.xp.sum(array),)
 
 
 def _gaps(on: Adapter, hand: Array, trusted: Array, underflow: Any) -> Array:

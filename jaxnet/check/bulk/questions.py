@@ -17,6 +17,9 @@ from jaxnet.check.verdicts import cotangents, rooms
 from jaxnet.check.verdicts.cotangents import Cotangent, Variant
 from jaxnet.check.verdicts.table import decide
 
+CLEAR = 2
+"""A miss of this many bounds is no accident of rounding."""
+
 
 @dataclass(frozen=True, eq=False)
 class Questions:
@@ -73,8 +76,14 @@ class Questions:
         """Entry by entry. If a ladder takes the rule's side, autodiff is not heard again."""
         main, i = self.main, leaf.number
         is_wide = main.formula is not main.as_run
-        found = Comparison(main, leaf, main.claimed[i], main.autodiff[i], is_wide)
+        is_hasty = is_wide and not main.rtol
+        found = Comparison(main, leaf, main.claimed[i], main.autodiff[i], is_wide, None, is_hasty)
         answer = answers.of_comparison(found, "formula", self.batch_size)
+        # In a wider dtype, no room would excuse a miss that a ladder shows this clearly.
+        is_clear = abs(answer.row.hand - answer.row.numeric) > CLEAR * answer.row.bound
+        if is_hasty and decide(found.fit.witnesses) != "ok" and not is_clear:
+            found = replace(found, is_hasty=False)
+            answer = answers.of_comparison(found, "formula", self.batch_size)
         if (verdict := decide(found.fit.witnesses)) != "wrong":
             self._seconded[leaf] = verdict == "ok" and KINK in found.fit.excuses
         return answer

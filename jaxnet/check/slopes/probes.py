@@ -42,15 +42,13 @@ def narrow(miss: Callable[[int, int], Any], count: int) -> int:
     whole = np.nan_to_num(miss(start, stop))
     while stop - start > 1:
         middle = (start + stop + 1) // 2
-        first, least = np.nan_to_num(miss(start, middle)), _size(whole) / 10
-        if _size(first) < least:  # the rest is in the second half
-            start = middle
-        elif _size(whole - first) < least:
-            stop = middle
-        elif _size(second := np.nan_to_num(miss(middle, stop))) > _size(first):
-            whole, start = second, middle
-        else:
+        first = np.nan_to_num(miss(start, middle))
+        if _size(first) >= _size(whole - first):
             whole, stop = first, middle
+        elif _size(first) < _size(whole) / 10:  # the second half has it all
+            start = middle
+        else:
+            whole, start = np.nan_to_num(miss(middle, stop)), middle
     return start
 
 
