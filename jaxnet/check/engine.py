@@ -82,7 +82,7 @@ def check(
         real = received and as_run.compiled.outputs.reals(as_run.on, received, dual=True)
         plan = cotangents.plan(as_run, real, rng)
         _rehearse(as_run, plan.tried[0].values)
-        with_rule = as_run.compiled.eps > SINGLE or not is_large
+        with_rule = as_run.eps > SINGLE or not is_large
         wide = widest(as_run, args, with_rule=with_rule, thrifty=is_large)
         if words := values.disagreement(as_run, wide):
             return [Row("wrong", name, leaf="output", hint=words)]

@@ -206,6 +206,35 @@ def test_kinks_that_rounding_inside_crosses(dtype):
     assert "kinks inside" in found.rows[0].excuses
 
 
+def test_their_room_hides_no_fault_where_nothing_else_vouches_for_the_formula():
+    w, v = (np.float32(normal(n, 64, seed=n)) / 8 for n in (SIDE, 8))
+
+    def backward(dy, x):
+        return 1.1 * (dy @ v * (x @ w > 0)) @ w.T
+
+    def plain(x):
+        return (jnp.maximum(x @ w, 0) @ v.T).astype(x.dtype)
+
+    found = in_numpy(
+        lambda x: np.maximum(x @ w, 0) @ v.T, backward, X, jnp.bfloat16, reference=plain
+    )
+    assert found.verdict != "ok"
+
+
+def test_a_steep_part_far_away_is_no_leap():
+    def backward(dy, x):
+        return 1.1 * dy[:, None] * np.exp(x) / np.exp(x).sum(1, keepdims=True)
+
+    assert (
+        in_numpy(lambda x: np.log(np.exp(x).sum(1)), backward, np.tile(X, 2) + 10).verdict
+        == "wrong"
+    )
+
+
+def test_a_sawtooth_is_not_taken_for_a_line():
+    assert in_numpy(lambda x: x % 0.7, lambda dy, x: dy, X, np.float16).verdict != "wrong"
+
+
 def test_strict_promotion():
     with jax.numpy_dtype_promotion("strict"):
         assert report(jnp.sin, jnp.float32(X))

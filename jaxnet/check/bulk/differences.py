@@ -101,7 +101,7 @@ class Differences:
         if 0 < zeros < 1:
             step, level = found.crossing.step, found.crossing.size * zeros**0.5
             yield self._look(directions.where_zero, step, level)._replace(resolution=math.inf)
-        if finest > COARSEST_LENGTH and zeros < 1:
+        if finest > COARSEST_LENGTH and zeros < 1 and self._is_smooth(found.crossing):
             yield self._look(directions.uphill)._replace(resolution=math.inf)
 
     def _look(self, shape: Shape, step: float | None = None, level: float = 0.0) -> Judgement:
@@ -121,8 +121,7 @@ class Differences:
             )
             if not (is_off or is_nearly_sharp):
                 break
-        # A step that is too wide for the function says nothing of its slope at the point.
-        if mixed.noise <= max(mixed.size / 4, ROUGH * trial.height / step):
+        if self._is_smooth(mixed):
             for part, room in zip(parts, rooms, strict=True):
                 if part.excess > room:
                     return self._placed(
@@ -134,6 +133,10 @@ class Differences:
         if any(part.miss > part.size / 2 > 0 for part in alone):
             return Judgement(found.witnesses.silenced(), mixed, reason=_TOO_ROUGH)
         return found
+
+    def _is_smooth(self, found: Crossing) -> bool:
+        """Whether the step is fine enough for a slope over it to say anything of the point."""
+        return found.noise <= max(found.size / 4, ROUGH * self.trial.height / found.step)
 
     def _without_fault(self, found: Crossing) -> Judgement:
         """A look that found no fault counts only if it would have."""
@@ -161,7 +164,7 @@ class Differences:
         rule, slope = Interval(claim, self.room * scale), interval_of(best)
         placed = found._replace(place=place, numeric=slope.widened_by(rule.radius))
         excused = placed._replace(witnesses=found.witnesses.silenced())
-        if found.is_off and not best.kink and self._is_on_stairs(samples, rule, crossing):
+        if found.is_off and not best.kink and self._is_on_stairs(samples, place, rule, crossing):
             return excused._replace(reason=TWO_SLOPES)
         if not slope.meets(rule):
             return placed._replace(witnesses=Witnesses(rule, None, slope))
@@ -176,13 +179,17 @@ class Differences:
         is_cleared = slope.radius < expected / 2 and not best.kink and samples.eps <= SINGLE
         return excused._replace(reason=TWO_SLOPES) if is_cleared else placed
 
-    def _is_on_stairs(self, samples: ladder.Samples, rule: Interval, crossing: Crossing) -> bool:
+    def _is_on_stairs(
+        self, samples: ladder.Samples, place: int, rule: Interval, crossing: Crossing
+    ) -> bool:
         """Whether the function leaps near this entry, or has stairs with the claim for a tread."""
-        site, slope = self.trial.site, ladder.estimate(samples).slope
+        site, i, slope = self.trial.site, self.trial.leaf.number, ladder.estimate(samples).slope
         steepest = max(size(site.on, self.trial.claims[crossing.columns]).peak, abs(slope))
+        reach = 4 * crossing.step * max(abs(entry_of(site.on, site.x[i], place)), site.typical[i])
         rises = np.abs(np.diff(samples.quotients * samples.steps, prepend=0))
         runs = np.diff(samples.steps, prepend=0)
-        if (rises > LEAP * (steepest * runs + 2 * samples.rounding)).any():
+        is_leap = rises > LEAP * (steepest * runs + 2 * samples.rounding)
+        if is_leap[:, samples.steps <= reach].any():
             return True
         finest = ladder.estimate(samples.at(slice(max(len(runs) // 2, ladder.SHORT))))
         is_tread = interval_of(finest).meets(rule) and finest.bound < abs(slope - rule.centre) / 2

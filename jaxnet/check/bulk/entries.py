@@ -32,6 +32,9 @@ ZERO_ROUNDINGS = 16
 LARGEST_FLIP = 4
 """Kinks inside are few and unlike, so one entry may be off by this many times the most seen."""
 
+FLIPS_ALONE = 0.015
+"""Their room would hide a fault, so they pass only this share of a formula not shown right."""
+
 KINK, FLIPS = "kink nearby", "kinks inside"
 
 
@@ -126,7 +129,8 @@ class Comparison:
 
         has_passed = not self.is_formula and self.gradients.formula is not self.gradients.as_run
         is_sharp = _relative(off, level) <= COARSEST
-        is_sharp &= has_passed or ratio(off.length, level.length) <= COARSEST_LENGTH
+        coarsest = FLIPS_ALONE if flip else COARSEST_LENGTH
+        is_sharp &= has_passed or ratio(off.length, level.length) <= coarsest
         kinks = _named(taken, KINK)  # another subgradient is no error
         error = self._norms_of(on.compute(_rest, self._gaps, kinks)) if kinks else self._gap_norms
         return Fit(held_to(1, load, is_sharp), _relative(error, level), level.peak, taken)
