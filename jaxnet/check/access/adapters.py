@@ -143,7 +143,8 @@ class _Jax(_Device):
         return jnp.sum(first * second)  # a matmul's precision is the user's to set
 
     def compute(self, computation: Callable[..., Any], *arrays: Any, **settings: Any) -> Any:
-        dtypes = [getattr(a, "dtype", None) for a in jax.tree.leaves(arrays)]
+        leaves = jax.tree.leaves(arrays)
+        dtypes, quick = [getattr(a, "dtype", None) for a in leaves], size_of(leaves[0]) <= SMALL
         has_doubles = not _DOUBLES.isdisjoint([*dtypes, settings.get("dtype")])
         with (
             jax.enable_x64(has_doubles),
@@ -152,7 +153,7 @@ class _Jax(_Device):
             jax.numpy_dtype_promotion("standard"),
             jax.set_mesh(None),
         ):
-            return Jitted(partial(computation, self, **settings))(*arrays)
+            return Jitted(partial(computation, self, **settings), quick=quick)(*arrays)
 
 
 class _Torch(_Device):
