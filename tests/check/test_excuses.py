@@ -112,9 +112,9 @@ def test_an_excuse_is_named_and_hides_no_fault(excuse):
     assert row(wrong, x).verdict == "wrong"
 
 
-def peaked(x):
-    w = jnp.array([[0.12573022, -0.13210486], [-20, 0.104900114], [-0.5356694, -20], [-20, -20]])
-    return jax.nn.softmax(x @ w) @ w.T
+def softmax(x):
+    weights = jnp.exp(x - jax.lax.stop_gradient(x.max()))
+    return weights / weights.sum()
 
 
 def cancelled(x):
@@ -122,17 +122,8 @@ def cancelled(x):
 
 
 NEEDS = {name: (right, x) for name, (right, _, x) in CASES.items()} | {
-    "still outputs": (jax.nn.softmax, jnp.array([50.0, -2, -1])),
-    "faint slope": (
-        peaked,
-        jnp.array(
-            [
-                [0.12573022, -0.13210486, -20, 0.104900114],
-                [-0.5356694, 0.36159506, -20, 0.94708097],
-                [-20, -1.2654215, -0.62327445, -20],
-            ]
-        ),
-    ),
+    "still outputs": (softmax, jnp.array([50.0, -2, -1])),
+    "faint slope": (pointwise(lambda x: 1 + 1e-13 * x, lambda x: 0), jnp.array([0.7])),
     "rounding inside": (cancelled, jnp.array([0.3, 1e8])),
 }
 

@@ -97,7 +97,8 @@ class Adapter:
 
     def numbers(self, computation: Callable[..., Any], *arrays: Any, **settings: Any) -> list[Any]:
         """The same for one that gives a few scalars, which come to the host."""
-        return [scalar.item() for scalar in self.compute(computation, *arrays, **settings)]
+        scalars = self.compute(computation, *arrays, **settings)
+        return [a if isinstance(a, int) else a.item() for a in scalars]  # NumPy 2.0 counts in ints
 
 
 class _Device(Adapter):

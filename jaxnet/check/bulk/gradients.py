@@ -147,10 +147,10 @@ class Gradients:
         usual = terms * max(height / outputs**0.5, 1) / site.typical[i]
         if size(on, [self.scale[i]]).length > slack(4 * site.eps) * usual * leaf.size**0.5:
             return 0
-        # Noise changes wholly when the inputs move by a few roundings.
-        mixed = next(iter(self.flipped), self)
-        near = mixed.run(site, program, site.moved(site.nudge(self.rng), 8 * site.eps))[i]
-        here = mixed.best[i]
+        # Noise changes wholly when the inputs move by a few roundings, and the cotangent is scaled.
+        mixed, x = next(iter(self.flipped), self), site.moved(site.nudge(self.rng), 8 * site.eps)
+        near = site.gradient(program, times(on, mixed.cotangent.values, 0.7), x)[i]
+        (here,) = times(on, [mixed.best[i]], 0.7)
         return usual if size(on, [here]).length <= 4 * distance(on, [here], [near]).length else 0
 
     def under(self, variant: Variant, program: Program | None) -> Arrays:
