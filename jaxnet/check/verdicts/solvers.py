@@ -56,17 +56,19 @@ def roughness(gradients: Gradients, leaf: Leaf, wanted: float) -> tuple[float, f
     kink the rule jumps with it, and that does not count. It looks further away only while the
     function's jumps are less than `wanted`, or if there are none.
     """
-    found = 0.0, 0.0
+    found, seen = (0.0, 0.0), []
     # A loop in Python may never end far from the point, and is safest towards 0.
-    for places in (
-        (NEAR, FAR, INWARDS) if gradients.wide.compiled.function.jaxpr else (NEAR, INWARDS)
-    ):
+    is_traced = gradients.wide.compiled.function.jaxpr is not None
+    for places in (NEAR, FAR, INWARDS, FAR) if is_traced else (NEAR, INWARDS):
         if found[0] < max(wanted, SMOOTH):
-            found = max(found, _jumps(gradients, leaf, places))
+            seen += _jumps(gradients, leaf, places)
+            # One probe alone may stray to where the solver breaks down, so the largest is left out.
+            own, rules = np.sort(np.nan_to_num(seen), axis=0)[-2:][0]
+            found = float(own), float(rules)
     return found
 
 
-def _jumps(gradients: Gradients, leaf: Leaf, places: Vector) -> tuple[float, float]:
+def _jumps(gradients: Gradients, leaf: Leaf, places: Vector) -> list[Vector]:
     point, rule = gradients.wide, gradients.formula
     entries, step = leaf.entries[point.sizes[leaf.span] > 0], point.eps**0.4
     jumps = []
@@ -81,6 +83,4 @@ def _jumps(gradients: Gradients, leaf: Leaf, places: Vector) -> tuple[float, flo
         erratic = np.abs(own - rules) > np.abs(own) / 4
         found = [largest_finite(changes[erratic]) for changes in (own, rules)]
         jumps.append(np.divide(found, length(direction.values)))
-    # One probe alone may meet no jump, or stray to where the solver breaks down.
-    own, rules = np.median(jumps, 0) / comb(ORDER - 1, ORDER // 2) / gradients.level[leaf.span][0]
-    return float(own), float(rules)
+    return [jump / comb(ORDER - 1, ORDER // 2) / gradients.level[leaf.span][0] for jump in jumps]
