@@ -112,6 +112,22 @@ def test_an_excuse_is_named_and_hides_no_fault(excuse):
     assert row(wrong, x).verdict == "wrong"
 
 
+@pytest.mark.parametrize(
+    ("function", "inside", "outside", "shape"),
+    [
+        (jnp.abs, -0.3, -1.3, ()),
+        (lambda x: jnp.maximum(x, 0), np.arange(8) % 2, np.arange(8) % 3, (8,)),
+    ],
+)
+def test_a_kink_allows_each_slope_between_its_sides_and_no_other(function, inside, outside, shape):
+    x = jnp.zeros(shape)
+    found = row(pointwise(function, lambda x: inside), x)
+    assert found.verdict == "ok"
+    assert "kink" in found.excuses
+    assert "kink" in str(jn.Report((found,)))
+    assert row(pointwise(function, lambda x: outside), x).verdict == "wrong"
+
+
 def softmax(x):
     weights = jnp.exp(x - jax.lax.stop_gradient(x.max()))
     return weights / weights.sum()
