@@ -16,6 +16,8 @@ demo: $(VENV)/.experiments ## Check a network's gradients, then train it on digi
 	@$(RUN) -m experiments.demo
 
 # These tests spend most of their time compiling small programs, which LLVM need not optimise.
+# Several workers that each ran PyTorch on all cores would wait for each other.
+test: export OMP_NUM_THREADS = 1
 test: export XLA_FLAGS += --xla_backend_optimization_level=0
 test: $(VENV)/.experiments $(VENV)/.dev ## Run the tests
 	$(RUN) -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)

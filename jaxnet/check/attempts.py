@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from inspect import signature
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -33,12 +34,18 @@ class Scope:
     """What lasts for one public call.
 
     Attributes:
+        check: The name of the check that the user called.
         skipped: For each thing that the check did without, why.
+        notes: What else its report should say.
+        unused: The names of the uses that it leaves out.
         programs: What it has traced or compiled of single operations.
         token: Sets its traces apart from those that JAX has kept.
     """
 
+    check: str
     skipped: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    unused: set[str] = field(default_factory=set)
     programs: dict[Any, Any] = field(default_factory=dict)
     token: object = field(default_factory=object)
 
@@ -53,20 +60,40 @@ def scope() -> Scope:
 
 def public(check: Callable[P, T]) -> Callable[P, T]:
     """Give a check its scope, and let a refusal that ends it out as the user's own exception."""
+    parameters = signature(check).parameters
+    options = [p.name for p in parameters.values() if p.kind == p.KEYWORD_ONLY]
 
     @functools.wraps(check)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         __tracebackhide__ = True
-        outer = _scope.set(_scope.get(Scope()))
+        if "args" in parameters and (strays := [name for name in kwargs if name not in parameters]):
+            given = ", ".join(f"{name}=..." for name in strays)
+            raise TypeError(
+                f"{check.__name__} got the keywords {strays}, expected some of {options}. To pass "
+                f"them to f, call {check.__name__}(functools.partial(f, {given}), *args)"
+            )
+        outer = _scope.set(_scope.get(Scope(check.__name__)))
         try:
             return check(*args, **kwargs)
         except Refusal as refusal:
             cause = refusal.__cause__ or refusal
+            if "args" in parameters and _is_packed(args[list(parameters).index("args") :], cause):
+                cause = TypeError(
+                    f"the function got one tuple, and raised {refusal}. Pass its arguments one by "
+                    f"one: {scope().check}(f, a, b) or {scope().check}(f, *inputs)"
+                )
+                cause.__cause__ = refusal.__cause__
         finally:
             _scope.reset(outer)
         raise cause
 
     return call
+
+
+def _is_packed(args: tuple[Any, ...], cause: BaseException) -> bool:
+    """Whether the arguments seem to have come in one tuple, as `gradcheck` takes them."""
+    is_tuple = len(args) == 1 and type(args[0]) is tuple
+    return is_tuple and isinstance(cause, TypeError | AttributeError)
 
 
 @contextmanager
@@ -93,6 +120,12 @@ def optional(what: str) -> Iterator[None]:
         yield
     except Refusal as refusal:
         skip(what, refusal)
+
+
+def note(text: str) -> None:
+    """Put a sentence on the report, once."""
+    if text not in scope().notes:
+        scope().notes.append(text)
 
 
 def skip(what: str, refusal: Refusal) -> None:

@@ -24,6 +24,7 @@ from jaxnet.check.reports import tolerances
 from jaxnet.check.reports.report import Row
 from jaxnet.check.reports.rows import Answer, row_of
 from jaxnet.check.slopes import precision
+from jaxnet.check.uses.judge import with_uses
 from jaxnet.check.verdicts import cotangents, solvers, values
 from jaxnet.check.verdicts.cotangents import Plan
 from jaxnet.check.verdicts.formula import SINGLY
@@ -81,7 +82,7 @@ def check(
         rng, is_large = np.random.default_rng(seed), not (as_run.is_small or _iterates(as_run))
         real = received and as_run.compiled.outputs.reals(as_run.on, received, dual=True)
         plan = cotangents.plan(as_run, real, rng)
-        _rehearse(as_run, plan.tried[0].values)
+        first = _first_call(as_run, plan.tried[0].values)
         with_rule = as_run.eps > SINGLE or not is_large
         wide = widest(as_run, args, with_rule=with_rule, thrifty=is_large)
         if words := values.disagreement(as_run, wide):
@@ -91,7 +92,11 @@ def check(
         with progress_bar(f"checking {name}, cotangent", len(plan.tried), explain, PATIENCE) as bar:
             judge = _Judge(name, as_run, wide, plan, rng, batch_size, explain, bar)
             rows = judge.rows(rtol)
-        return [_with_birthplace(row, as_run, plan.main.values) if explain else row for row in rows]
+        if explain:
+            rows = [_with_birthplace(row, as_run, plan.main.values) for row in rows]
+
+        # Every other use of the rule must give the same gradient.
+        return with_uses(rows, as_run, first, rtol or 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,13 +194,21 @@ def _is_known(site: Site) -> bool:
     return bool(is_plain and not site.compiled.subject.reference)
 
 
-def _rehearse(site: Site, cotangent: Arrays) -> None:
-    """Run the rule. If it raises whatever the cotangent, that is the user's to see as it is."""
-    refusals = []
+def _first_call(site: Site, cotangent: Arrays) -> tuple[Arrays, Arrays]:
+    """The cotangent and the gradients of the rule's first call, as the user's code has them.
+
+    If it raises whatever the cotangent, that is the user's to see as it is.
+    """
+    refusals, rule, caller = [], site.compiled.rule, site.compiled.subject.caller
+    assert rule
+    if caller and caller.first:
+        return caller.first
     for factor in 1.0, 0.0:
         try:
-            site.gradient(site.compiled.rule, times(site.on, cotangent, factor))
-            return
+            dy = site.cotangents(times(site.on, cotangent, factor))
+            gradients = rule(site.arguments(), site.fixed, dy)
+            site.taken(site.compiled.inputs, gradients)
+            return dy, gradients
         except Refusal as refusal:
             refusals.append(refusal)
     if isinstance(cause := refusals[0].__cause__, jax.errors.TracerArrayConversionError):

@@ -10,15 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
-from jax.extend.core import primitives as p
 
 from jaxnet.check.access.compiled import jit_if_faithful, settings
+from jaxnet.check.access.tensors import is_pytorch
 from jaxnet.check.attempts import Refusal, public
 from jaxnet.check.programs import births, jaxprs
 from jaxnet.check.programs.births import Birth, Mask, not_finite
 from jaxnet.check.programs.operations import one_at_a_time, operation_of, pull
 from jaxnet.check.programs.tape import Place, Tape, Value, jaxpr_of_call
+from jaxnet.check.reports.cures import Birthplace, Births, row_for
 from jaxnet.check.reports.report import Report, Row, conclude
+from jaxnet.check.signatures import name_of
+from jaxnet.check.uses.table import skip_uses
 from jaxnet.core.programs import names
 from jaxnet.core.programs.parts import with_own_lines
 from jaxnet.core.programs.primitives import Equation, Jaxpr, Trait, has
@@ -38,6 +41,7 @@ def check_finite(
     f: Callable[..., Tree],
     *args: Tree,
     inexact: Iterable[str] = (),
+    skip: Iterable[str] = (),
     seed: int = 0,
     raises: bool = True,
 ) -> Report:
@@ -48,9 +52,12 @@ def check_finite(
     fails the check too. Any that reaches neither, as in a masked branch, is passed over.
 
     Args:
-        f: Any function that JAX can trace. It needs no custom rule.
-        args: Its arguments. The gradient is taken for all their floats.
+        f: Any function that JAX can trace, or any PyTorch function or module. It needs
+            no custom rule.
+        args: Its arguments. The gradient is taken for all their floats or, in PyTorch, for
+            every argument and weight that requires one.
         inexact: Rows to show and not to fail on, by operation or full name.
+        skip: Uses to leave out, as for `check_vjp`. This check makes only the plain one.
         seed: The seed of the random cotangent, which is used where a result is not a scalar.
         raises: Whether to raise unless the verdict is ok.
 
@@ -60,22 +67,19 @@ def check_finite(
     __tracebackhide__ = True
     if is_traced(args):
         raise TypeError("a check needs values, but got tracers: call it outside jit, vmap and grad")
-    name = str(getattr(f, "__name__", type(f).__name__))
-    with settings(wide=False):
-        jaxpr, named = jaxpr_of_call(f, args)
-        arrays = [array for _, array in named]
-        if not (any(map(is_inexact, arrays)) and any(map(is_inexact, jaxpr.out_avals))):
-            hint = "there is no gradient to check: it needs a float argument and a float result"
-            return conclude([Row("inconclusive", name, hint=hint)], raises)
-        results, derivatives, cotangents = _differentiated(jaxpr, arrays, seed)
-        nans = [np.isnan(0 if result is None else result) for result in results]
-        if not all_finite(derivatives):
-            rows = _in_gradient(jaxpr, named, cotangents) or [Row("wrong", name, hint=_UNTRACED)]
-        elif any(map(np.any, nans)):
-            rows = _in_results(jaxpr, named, nans) or [Row("wrong", name, hint=_UNTRACED)]
-            rows = [replace(row, hint=f"{row.hint}. {_VALUE_ONLY}") for row in rows]
-        else:
-            rows = [Row("ok", name, hint="every entry of the gradient is finite")]
+    skip_uses(skip)
+    find = _births
+    if is_pytorch(f, args):
+        from jaxnet.check.pytorch.births import births as find
+    name, (where, rows) = name_of(f), find(f, args, seed)
+    if where == "nothing":
+        hint = "there is no gradient to check: it needs a float argument and a float result"
+        rows = [Row("inconclusive", name, hint=hint)]
+    elif where == "nowhere":
+        rows = [Row("ok", name, hint="every entry of the gradient is finite")]
+    rows = rows or [Row("wrong", name, hint=_UNTRACED)]
+    if where == "value":
+        rows = [replace(row, hint=f"{row.hint}. {_VALUE_ONLY}") for row in rows]
     on_purpose = {inexact} if isinstance(inexact, str) else set(inexact)
     for i, row in enumerate(rows):
         if row.verdict == "wrong" and on_purpose & {row.rule, row.rule.partition(" at ")[0]}:
@@ -105,6 +109,21 @@ def births_in_results(f: Callable[..., Tree], *args: Tree) -> list[Row]:
     """The same for the results of `f(*args)`, such as a loss or a gradient written by hand."""
     with settings(wide=False):
         return _in_results(*jaxpr_of_call(f, args), None)
+
+
+def _births(f: Callable[..., Tree], args: tuple[Tree, ...], seed: int) -> Births:
+    with settings(wide=False):
+        jaxpr, named = jaxpr_of_call(f, args)
+        arrays = [array for _, array in named]
+        if not (any(map(is_inexact, arrays)) and any(map(is_inexact, jaxpr.out_avals))):
+            return "nothing", []
+        results, derivatives, cotangents = _differentiated(jaxpr, arrays, seed)
+        nans = [np.isnan(0 if result is None else result) for result in results]
+        if not all_finite(derivatives):
+            return "gradient", _in_gradient(jaxpr, named, cotangents)
+        if any(map(np.any, nans)):
+            return "value", _in_results(jaxpr, named, nans)
+        return "nowhere", []
 
 
 def _differentiated(jaxpr: Jaxpr, arrays: list[Any], seed: int) -> tuple[Any, Any, list[Any]]:
@@ -204,30 +223,23 @@ def _row(birth: Birth, is_hidden: bool) -> Row:
     which = next(i for i, mask in enumerate(birth.entries) if mask.any())
     result, shape = step.results[which], birth.entries[which].shape
     index = tuple(int(i) for i in np.argwhere(birth.entries[which])[0])
-    operands = [_entry(array, shape, index, step.equation) for array in step.arrays]
-    shown = ", ".join(
-        jax.typeof(array).str_short(True) if entry is None else f"{entry:.6g}"
-        for entry, array in zip(operands, step.arrays, strict=True)
-    )
-    value = np.asarray(result.array)[index].item()
-    if birth.in_slope:
-        cotangent = 0 if result.cotangent is None else np.asarray(result.cotangent)[index].item()
-        what = f"{operation}({shown}) is {value:.6g}, but its gradient is not finite"
-        what += f" for the cotangent {cotangent + 0:.6g}" if np.isfinite(cotangent) else ""
-        limit = float(float_info(result.array.dtype).max)
-        cure = _EXPLODES if limit**0.5 < abs(cotangent) < np.inf else ""
-    else:
-        what, cure = f"{operation}({shown}) is {value:.6g}", ""
-    what += f", at entry {list(index)}" if index else ""
-    for i, iteration in enumerate(reversed(step.place.iterations)):
-        what += f", in iteration {iteration} of the loop" + " around that" * (i > 0)
-    if birth.given:
-        cure = _GIVEN.format(birth.given.name or "a constant")
-    cure = cure or _cure(step.equation.primitive, operands, value, is_hidden)
-    text = f"in `{frame.text.strip()}`, " if frame and frame.text else ""
-    hint = text + what + (f". {cure}" if cure else "")
-    return Row(
-        "wrong", rule, hint=hint, index=index, hand=np.nan if birth.in_slope else np.real(value)
+    entries = [_entry(array, shape, index, step.equation) for array in step.arrays]
+    pairs = zip(entries, step.arrays, strict=True)
+    cotangent = 0 if result.cotangent is None else np.asarray(result.cotangent)[index].item()
+    return row_for(
+        Birthplace(
+            operation,
+            rule,
+            frame.text if frame else "",
+            [jax.typeof(a).str_short(True) if entry is None else entry for entry, a in pairs],
+            index,
+            np.asarray(result.array)[index].item(),
+            cotangent if birth.in_slope else None,
+            float(float_info(result.array.dtype).max) if birth.in_slope else np.inf,
+            is_hidden,
+            (birth.given.name or "a constant") if birth.given else "",
+            tuple(step.place.iterations),
+        )
     )
 
 
@@ -244,50 +256,6 @@ def _entry(array: Any, shape: tuple[int, ...], index: tuple[int, ...], equation:
     return np.broadcast_to(array, shape)[index].item()
 
 
-def _cure(operation: Any, operands: list[Any], value: Any, is_hidden: bool) -> str:
-    """What mends a pattern that is known, or else nothing."""
-    first, last = operands[0], operands[-1]
-    if operation is p.sub_p and first == last == -np.inf:
-        return _EMPTY_SOFTMAX
-    if operation in (*_GROWING, p.convert_element_type_p) and np.isinf(value) and 0 not in operands:
-        return _OVERFLOW_THEN_MASK if is_hidden else _OVERFLOW
-    if is_hidden:
-        return _HIDDEN_BRANCH
-    if operation in (p.sqrt_p, p.rsqrt_p, p.cbrt_p, p.pow_p) and first == 0:
-        return _ROOT_AT_ZERO
-    if operation is p.log_p and first == 0:
-        return _LOG_OF_ZERO
-    if operation is p.div_p and last == 0:
-        return _DIVISION_BY_ZERO
-    if operation in (p.acos_p, p.asin_p, p.atanh_p, p.acosh_p) and first is not None:
-        return _EDGE
-    return ""
-
-
-_GROWING = p.exp_p, p.exp2_p, p.expm1_p, p.sinh_p, p.cosh_p, p.pow_p, p.square_p, p.mul_p
-
-_EMPTY_SOFTMAX = (
-    "This is a softmax over nothing, since a whole row is masked with −inf. Give such a row finite "
-    "scores before the softmax, and zero its weights after"
-)
-_OVERFLOW_THEN_MASK = (
-    "It overflows before a mask drops it, and the backward pass multiplies the infinity by 0. Mask "
-    "the operand instead, as in exp(where(mask, x, −inf))"
-)
-_OVERFLOW = "It overflows. Scale or shift the operand, work with logarithms, or use a wider dtype"
-_HIDDEN_BRANCH = (
-    "A where hides this branch from the value, but the backward pass still multiplies by its "
-    "slope. Make the operand safe too: where(ok, f(where(ok, x, 1)), other)"
-)
-_ROOT_AT_ZERO = (
-    "A root, and so a norm, has no finite slope at 0. Add a small number under the root, or write "
-    "where(s > 0, sqrt(where(s > 0, s, 1)), 0)"
-)
-_LOG_OF_ZERO = "Keep the operand above 0, or stay with logarithms: log_softmax, log_sigmoid, xlogy"
-_DIVISION_BY_ZERO = "Keep the divisor from 0, as in x / where(y == 0, 1, y)"
-_EDGE = "Clip the operand to just inside the function's domain, at whose edge the slope is infinite"
-_EXPLODES = "The gradient has grown on its way back until it overflows"
-_GIVEN = "The NaN was not made here, but came in with {}. Replace it before it is used"
 _VALUE_ONLY = "The NaN reaches the value, though the gradient is finite"
 _UNTRACED = (
     "the gradient or the value is not finite, but no single operation is to blame: a sum of "

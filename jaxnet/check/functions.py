@@ -1,27 +1,27 @@
 """Checks of plain functions: a gradient function, a bare pair, a reverse- or forward-mode rule."""
 
-import inspect
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from jax.tree_util import keystr
 
-from jaxnet.check.access import pytorch
+from jaxnet.check.access.compiled import Task
+from jaxnet.check.access.pairs import of_pair
 from jaxnet.check.access.pullbacks import (
-    Task,
     as_called,
     forward_mode,
     of_gradient,
-    of_pair,
     of_transform,
     reverse_mode,
     scalar_function,
 )
+from jaxnet.check.access.tensors import has_tensors
 from jaxnet.check.attempts import public
 from jaxnet.check.engine import check
 from jaxnet.check.reports.report import Report, Row, as_inexact, conclude, inexact_names
+from jaxnet.check.signatures import label_of, name_of, parameter_names
+from jaxnet.check.uses.table import skip_uses
 from jaxnet.core.trees import Tree, combine, gradients_for, partition
 
 
@@ -34,6 +34,7 @@ def check_grad(
     reference: Callable[[Tree], Any] | None = None,
     rtol: float | None = None,
     inexact: Iterable[str] = (),
+    skip: Iterable[str] = (),
     seed: int = 0,
     raises: bool = True,
 ) -> Report:
@@ -42,7 +43,8 @@ def check_grad(
     Either may be NumPy code. The keyword arguments are those of `check_vjp`.
     """
     __tracebackhide__ = True
-    if pytorch.has_tensors(params):
+    skip_uses(skip)
+    if has_tensors(params):
         raise TypeError(
             "params holds PyTorch tensors, expected arrays; use check_vjp or check_rule"
         )
@@ -71,13 +73,14 @@ def check_vjp(
     reference: Callable[..., Tree] | None = None,
     rtol: float | None = None,
     inexact: Iterable[str] = (),
+    skip: Iterable[str] = (),
     seed: int = 0,
     raises: bool = True,
 ) -> Report:
     """Check whatever `jax.vjp` does for `f(*args)`, custom rules included.
 
-    Given PyTorch tensors, it checks what `torch.autograd` does, for the tensors and the outputs
-    that require a gradient.
+    Given PyTorch tensors or a module, it checks what `backward()` leaves in `.grad`, for every
+    argument and weight that requires a gradient.
 
     Args:
         f: A function from pytrees to a pytree. Leaves that are not floats are left alone.
@@ -89,6 +92,7 @@ def check_vjp(
             tolerance. The check fails unless it shows the rule to be within it.
         inexact: Rules or leaves that differ on purpose, by name or as `args[0]`. They are
             measured and shown, and do not fail the check.
+        skip: The uses that the rule does not promise to serve, such as `dy_unchanged`.
         seed: The seed of the random cotangents and probes.
         raises: Whether to raise unless the verdict is ok.
 
@@ -96,8 +100,9 @@ def check_vjp(
         GradientError: The verdict is wrong or inconclusive.
     """
     __tracebackhide__ = True
+    skip_uses(skip)
     tasks = of_transform(reverse_mode, f, args, order, reference, seed)
-    return conclude(_rows(f, name_of(f), args, tasks, rtol, inexact, seed), raises)
+    return conclude(_rows(name_of(f), tasks, rtol, inexact, seed), raises)
 
 
 @public
@@ -108,6 +113,7 @@ def check_jvp(
     reference: Callable[..., Tree] | None = None,
     rtol: float | None = None,
     inexact: Iterable[str] = (),
+    skip: Iterable[str] = (),
     seed: int = 0,
     raises: bool = True,
 ) -> Report:
@@ -117,10 +123,9 @@ def check_jvp(
     `check_vjp` covers larger inputs, for any `custom_jvp` that JAX can transpose.
     """
     __tracebackhide__ = True
-    if pytorch.has_tensors(args):
-        raise TypeError("args holds PyTorch tensors, expected arrays; check_vjp takes tensors")
+    skip_uses(skip)
     tasks = of_transform(forward_mode, f, args, order, reference, seed)
-    return conclude(_rows(f, name_of(f), args, tasks, rtol, inexact, seed), raises)
+    return conclude(_rows(name_of(f), tasks, rtol, inexact, seed), raises)
 
 
 @public
@@ -131,6 +136,7 @@ def check_rule(
     reference: Callable[..., Tree] | None = None,
     rtol: float | None = None,
     inexact: Iterable[str] = (),
+    skip: Iterable[str] = (),
     seed: int = 0,
     raises: bool = True,
 ) -> Report:
@@ -140,44 +146,23 @@ def check_rule(
     such as None, for one that holds no floats. The keyword arguments are those of `check_vjp`.
     """
     __tracebackhide__ = True
+    skip_uses(skip)
     tasks = [of_pair(forward, backward, args, reference)]
-    return conclude(_rows(forward, name_of(backward), args, tasks, rtol, inexact, seed), raises)
-
-
-def name_of(f: Callable[..., Any]) -> str:
-    """What a report calls a function. A PyTorch `Function.apply` goes by its class."""
-    owner = getattr(f, "__self__", None)
-    return str(getattr(owner if isinstance(owner, type) else f, "__name__", type(f).__name__))
-
-
-def parameter_names(f: Callable[..., Any], count: int) -> list[str]:
-    """The names of a function's first parameters, or `args[i]` for those that have none."""
-    names: list[str] = []
-    with suppress(TypeError, ValueError):  # compiled code has no signature
-        owner = getattr(f, "__self__", f)
-        is_torch = type(owner).__module__.startswith("torch.") or hasattr(owner, "named_buffers")
-        parameters = inspect.signature(getattr(owner, "forward", f) if is_torch else f).parameters
-        names = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        names = names[is_torch and names[:1] == ["ctx"] :]
-    return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
+    return conclude(_rows(name_of(backward), tasks, rtol, inexact, seed), raises)
 
 
 def _rows(
-    f: Callable[..., Tree],
-    name: str,
-    args: tuple[Tree, ...],
-    tasks: list[Task],
-    rtol: float | None,
-    inexact: Iterable[str],
-    seed: int,
+    name: str, tasks: list[Task], rtol: float | None, inexact: Iterable[str], seed: int
 ) -> list[Row]:
-    rows = []
-    for task, suffix in zip(tasks, ("", " (second order)"), strict=False):
-        rows += check(name + suffix, *task, seed, rtol=rtol)
-    names = parameter_names(f, len(args))
-    return _labelled(
-        rows, lambda path: (names[path[0].idx] + keystr(path[1:]), "args" + keystr(path)), inexact
-    )
+    """The rows of a function's tasks, with each leaf under its name."""
+    rows, names = [], tasks[0].subject.names
+    for task in tasks:
+        rows += check(name + " (second order)" * (task.subject.order == 2), *task, seed, rtol=rtol)
+    rows = _labelled(rows, lambda path: (label_of(names, path), "args" + keystr(path)), inexact)
+    # A weight is no argument, so its path is its name alone.
+    return [
+        replace(r, path=r.path[1:]) if r.path and r.path[0].idx == len(names) else r for r in rows
+    ]
 
 
 def _labelled(

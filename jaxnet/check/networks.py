@@ -16,6 +16,7 @@ from jaxnet.check.attempts import public
 from jaxnet.check.engine import check
 from jaxnet.check.programs.running import jitted
 from jaxnet.check.reports.report import Report, Row, as_inexact, conclude, inexact_names
+from jaxnet.check.uses.table import skip_uses
 from jaxnet.check.verdicts.table import severity
 from jaxnet.core.arrays import as_arrays
 from jaxnet.core.autodiff import uses_autodiff
@@ -52,6 +53,7 @@ def check_layer(
     mode: Mode | None = None,
     rtol: float | None = None,
     inexact: Iterable[str] = (),
+    skip: Iterable[str] = (),
     seed: int = 0,
     raises: bool = True,
 ) -> Report:
@@ -67,6 +69,7 @@ def check_layer(
         rtol: The error to accept, as a share of each leaf's gradient, such as a solver's tolerance.
         inexact: Names of layers, or of whole blocks, that differ from the true gradient on
             purpose. They are measured and shown, and do not fail the check.
+        skip: Uses to leave out, as for `check_vjp`. A layer is pure, so all its uses are alike.
         seed: The seed of the random cotangents and probes, and of the default mode's key.
         raises: Whether to raise unless the verdict is ok.
 
@@ -75,6 +78,7 @@ def check_layer(
     """
     __tracebackhide__ = True
     require_layer("layer", layer)
+    skip_uses(skip)
     mode = mode or training_mode(layer, params, seed)
     judge = functools.partial(_check, seed=seed, rtol=rtol)
     rows, _ = _layer_rows(
@@ -92,6 +96,7 @@ def check_objective(
     mode: Mode | None = None,
     rtol: float | None = None,
     inexact: Iterable[str] = (),
+    skip: Iterable[str] = (),
     seed: int = 0,
     raises: bool = True,
 ) -> Report:
@@ -106,6 +111,7 @@ def check_objective(
             f"objective is a {type(objective).__name__}, expected an Objective; "
             "for a plain function use check_grad or audit"
         )
+    skip_uses(skip)
     net, loss, (x, target, weights) = objective.net, objective.loss, unpack(batch)
     batch = (x, target) if weights is None else (x, target, weights)
     mode = mode or training_mode(net, params, seed)

@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxnet.check.attempts import public
 from jaxnet.check.engine import PATIENCE
-from jaxnet.check.functions import name_of
 from jaxnet.check.hunting import shapes, values
 from jaxnet.check.hunting.kinds import of_bare_pair, of_function, of_layer, of_objective
 from jaxnet.check.hunting.shrink import shrink
@@ -19,6 +18,8 @@ from jaxnet.check.hunting.source import source_of
 from jaxnet.check.hunting.target import Settings, Target, holds, varies
 from jaxnet.check.hunting.values import Arrays, Candidate
 from jaxnet.check.reports.report import Report, Row, conclude
+from jaxnet.check.signatures import name_of
+from jaxnet.check.uses.table import skip_uses
 from jaxnet.check.verdicts.table import Verdict
 from jaxnet.core.layer import Layer
 from jaxnet.core.progress import progress_bar
@@ -47,6 +48,7 @@ def search(
     budget: int = 320,
     rtol: float | None = None,
     inexact: Iterable[str] = (),
+    skip: Iterable[str] = (),
     seed: int = 0,
     raises: bool = True,
 ) -> Report:
@@ -67,6 +69,7 @@ def search(
         budget: The most points to try. With the same seed they are the same points.
         rtol: The error to accept, as in `check_vjp`.
         inexact: Rules or leaves that differ on purpose.
+        skip: The uses that the rule does not promise to serve.
         seed: The seed of the points and of the checks.
         raises: Whether to raise unless the verdict is ok.
 
@@ -75,7 +78,8 @@ def search(
     """
     __tracebackhide__ = True
     require_count("budget", budget)
-    settings = Settings(where, rtol, [inexact] if isinstance(inexact, str) else list(inexact), seed)
+    inexact = [inexact] if isinstance(inexact, str) else list(inexact)
+    settings = Settings(where, rtol, inexact, skip_uses(skip), seed)
     if isinstance(f, Layer | Objective):
         if len(args) != 2 or backward or reference or order != 1:
             raise TypeError(

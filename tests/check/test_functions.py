@@ -165,6 +165,7 @@ def test_second_order_on_request():
     assert [row.verdict for row in jn.check_vjp(f, X, order=2, raises=False).rows] == [
         "ok",
         "wrong",
+        "ok",
     ]
     assert jn.check_vjp(sine(), X, order=2)
 

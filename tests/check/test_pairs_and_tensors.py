@@ -88,18 +88,6 @@ def test_an_autograd_function_that_computes_in_float32(torch, dtype):
     assert x.grad is None
 
 
-@pytest.mark.parametrize(
-    ("backward", "hint"),
-    [
-        (lambda dy, x: dy.as_strided(x.shape, x.stride()) * x.cos(), "not contiguous"),
-        (lambda dy, x: dy.mul_(x.cos()), "must not be changed"),
-    ],
-)
-def test_a_cotangent_may_be_strided_or_shared(torch, backward, hint):
-    x = torch.tensor(X, requires_grad=True)
-    assert hint in report(function(torch, torch.sin, backward), x).rows[0].hint
-
-
 def test_only_what_requires_a_gradient_is_checked(torch):
     def f(x, w):
         return *(x @ w).max(1), x.detach() * 2
@@ -123,7 +111,7 @@ def test_complex_tensors_second_order_and_a_reference(torch):
     assert jn.check_rule(torch.exp, lambda dy, z: dy * z.exp().conj(), z)
     frozen = function(torch, torch.sin, lambda dy, x: dy * x.detach().cos())
     found = report(frozen, torch.tensor(X, requires_grad=True), order=2, reference=torch.sin)
-    assert [row.verdict for row in found.rows] == ["ok", "wrong"]
+    assert [row.verdict for row in found.rows] == ["ok", "wrong", "ok"]
     assert found.rows[0].autodiff == pytest.approx(found.rows[0].hand)
 
 

@@ -168,7 +168,7 @@ class _Torch(_Device):
         return np.dtype(jnp.dtype(str(array.dtype).removeprefix("torch.")))
 
     def take(self, array: Array) -> Array:
-        return array  # the functions in `pytorch` hand out copies
+        return array  # what calls PyTorch code hands out copies
 
     def to_host(self, array: Array) -> Any:
         if array.is_floating_point() and array.element_size() < 4:  # NumPy cannot read bfloat16

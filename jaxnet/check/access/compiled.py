@@ -1,10 +1,10 @@
 """A function, its gradient rule and autodiff's gradient, compiled for one precision."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jaxnet.check.access.adapters import (
     is_tensor,
 )
 from jaxnet.check.access.layout import Layout, Leaf
+from jaxnet.check.access.sessions import Caller
 from jaxnet.check.attempts import Refusal, optional, skip, users_code
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.programs.promotion import at_least, promote
@@ -32,6 +33,9 @@ Function: TypeAlias = Callable[[Tree, Tree], Tree]
 
 Pullback: TypeAlias = Callable[[Tree, Tree, list[Any]], list[Any]]
 """`(args, fixed, cotangents) -> gradients`, with an array for each float leaf of either side."""
+
+FORWARD_LIMIT = 20_000
+"""The most input entries that forward mode takes, since it runs once for each."""
 
 BRAIN, SINGLE, DOUBLE = (float(float_info(t).eps) for t in (jnp.bfloat16, np.float32, np.float64))
 
@@ -46,7 +50,10 @@ class Subject:
         reference: A trusted twin of `function`, to differentiate in its place.
         primal: The output as it comes out while `function` is differentiated.
         reference_pullback: The gradient of a reference that JAX cannot differentiate.
-        handovers: The rule again, by name, for other ways in which it may be handed a cotangent.
+        caller: How a program calls it, if its other uses are to be tried.
+        names: Those of its arguments, if `args` is a tuple of them.
+        order: 2 if `function` is the gradient of the user's.
+        draws: Whether it draws numbers from a generator, which may give others in another dtype.
         declared_eps: `(args, fixed) ->` the precision that its framework says it computes in, or 0.
     """
 
@@ -55,7 +62,10 @@ class Subject:
     reference: Function | None = None
     primal: Function | None = None
     reference_pullback: Pullback | None = None
-    handovers: dict[str, Pullback] = field(default_factory=dict)
+    caller: Caller | None = None
+    names: Sequence[str] = ()
+    order: int = 1
+    draws: bool = False
     declared_eps: Callable[[Tree, Tree], float] = lambda args, fixed: 0.0
     _compiled: dict[Any, "Compiled"] = field(default_factory=dict, init=False)
 
@@ -67,6 +77,27 @@ class Subject:
         if key not in self._compiled:
             self._compiled[key] = Compiled(self, args, fixed)
         return self._compiled[key]
+
+
+class Task(NamedTuple):
+    """A subject, the floats to differentiate and the fixed values."""
+
+    subject: Subject
+    floats: Tree
+    fixed: Tree
+
+    def but(self, **changes: Any) -> "Task":
+        """The same with some of the subject's attributes changed."""
+        return self._replace(subject=replace(self.subject, **changes))
+
+
+def require_few_entries(count: int) -> None:
+    """Refuse more input entries than forward mode takes."""
+    if count > FORWARD_LIMIT:
+        raise ValueError(
+            f"forward mode got {count:,} input entries, expected at most {FORWARD_LIMIT:,}; "
+            "use smaller inputs, or check_vjp"
+        )
 
 
 def settings(wide: bool) -> AbstractContextManager[Any]:
@@ -171,11 +202,6 @@ class Compiled:
     def rule(self) -> Program | None:
         """The rule. As the user runs it, it is always there, and its errors are the user's."""
         return self._gradient_program(self.subject.pullback)
-
-    @cached_property
-    def handovers(self) -> dict[str, Program]:
-        """The backward rule for each layout of the cotangent."""
-        return {name: self._gradient_program(way) for name, way in self.subject.handovers.items()}
 
     @cached_property
     def primal(self) -> Program | None:

@@ -57,6 +57,14 @@ class Leaf:
         """Its positions in the vector."""
         return np.arange(self.span.start, self.span.stop)
 
+    def real(self, on: Adapter, array: Array, *, dual: bool = False) -> Array:
+        """An array shaped like it as a real one. A complex leaf gets a last axis of two."""
+        if tuple((array := on.take(array)).shape) != self.shape:
+            raise ValueError(f"an array has shape {tuple(array.shape)}, expected {self.shape}")
+        if self.is_complex or on.dtype(array).kind == "c":
+            return on.compute(_parts, array, both=self.is_complex, dual=dual)
+        return array
+
     def index(self, entry: int) -> tuple[int, ...]:
         """The index into the array for a position in the vector."""
         flat = (entry - self.span.start) // (1 + self.is_complex)
@@ -83,15 +91,8 @@ class Layout:
         self.dtype = np.dtype(np.float64 if double else np.float32)
 
     def reals(self, on: Adapter, arrays: Sequence[Array], *, dual: bool = False) -> Arrays:
-        """Arrays shaped like the leaves as real ones. A complex leaf gets a last axis of two."""
-        reals = []
-        for leaf, array in zip(self.leaves, map(on.take, arrays), strict=True):
-            if tuple(array.shape) != leaf.shape:
-                raise ValueError(f"an array has shape {tuple(array.shape)}, expected {leaf.shape}")
-            if leaf.is_complex or on.dtype(array).kind == "c":
-                array = on.compute(_parts, array, both=leaf.is_complex, dual=dual)
-            reals.append(array)
-        return reals
+        """Arrays shaped like the leaves as real ones."""
+        return [leaf.real(on, a, dual=dual) for leaf, a in zip(self.leaves, arrays, strict=True)]
 
     def arrays(self, on: Adapter, reals: Sequence[Array], *, dual: bool = False) -> Arrays:
         """The inverse, with each array rounded to its leaf's dtype and placed like it."""

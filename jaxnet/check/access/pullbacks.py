@@ -1,35 +1,40 @@
 """The ways in which users write a gradient, in the one form that the checker takes."""
 
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import zip_longest
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.check.access import pytorch
-from jaxnet.check.access.adapters import is_float, is_tensor
-from jaxnet.check.access.compiled import Function, Subject, is_narrowed, jit_if_faithful
+from jaxnet.check.access.compiled import (
+    Function,
+    Subject,
+    Task,
+    is_narrowed,
+    jit_if_faithful,
+    require_few_entries,
+)
+from jaxnet.check.access.sessions import Caller, Habit, Pass
+from jaxnet.check.access.tensors import has_tensors, is_pytorch, opened
 from jaxnet.check.attempts import users_code
+from jaxnet.check.signatures import parameter_names
 from jaxnet.core.trees import (
     Tree,
     cast_like,
     combine,
-    gradients_for,
     on_device,
     partition,
     refill,
     widen,
 )
 
-Task: TypeAlias = tuple[Subject, Tree, Tree]
-"""A subject, the floats to differentiate and the fixed values."""
-
-FORWARD_LIMIT = 20_000
-"""The most input entries that forward mode takes, since it runs once for each."""
+_HABITS = Habit.STATE | Habit.SAVING | Habit.SUBSETS
 
 
 def reverse_mode(function: Function, reference: Function | None = None) -> Subject:
@@ -42,7 +47,8 @@ def reverse_mode(function: Function, reference: Function | None = None) -> Subje
     def primal(floats: Tree, fixed: Tree) -> Tree:
         return jax.vjp(lambda floats: _float_outputs(function, floats, fixed), floats)[0]
 
-    return Subject(function, pullback, reference, primal)
+    caller = Caller(lambda *point: nullcontext(_Session(function, *point)), _HABITS)
+    return Subject(function, pullback, reference, primal, caller=caller)
 
 
 def forward_mode(function: Function, reference: Function | None = None) -> Subject:
@@ -50,11 +56,7 @@ def forward_mode(function: Function, reference: Function | None = None) -> Subje
 
     def pullback(floats: Tree, fixed: Tree, cotangents: list[Any]) -> list[Any]:
         leaves, rebuild = jax.tree.leaves(floats), partial(refill, floats)
-        if (size := sum(leaf.size for leaf in leaves)) > FORWARD_LIMIT:
-            raise ValueError(
-                f"forward mode got {size:,} input entries, expected at most {FORWARD_LIMIT:,}; "
-                "use smaller inputs, or check_vjp"
-            )
+        require_few_entries(sum(leaf.size for leaf in leaves))
 
         def slopes(which: int, unit: complex) -> Array:
             def slope(entry: Array) -> Array:
@@ -101,76 +103,52 @@ def of_transform(
     def weight(i: int, shape: tuple[int, ...]) -> Any:
         return np.random.default_rng([seed, i]).integers(4, 12, shape) / 8  # exact in any dtype
 
-    if pytorch.has_tensors(args):
-        graph, tasks = pytorch.Autograd(args), []
-        for _ in range(order):
-            tasks.append((graph.subject(f, reference), graph.floats, graph.fixed))
-            f = pytorch.gradient_of(f, weight)
-            reference = reference and pytorch.gradient_of(reference, weight)
-        return tasks
+    if is_pytorch(f, args):
+        from jaxnet.check.pytorch.subjects import tasks_for
 
-    floats, others = partition(args)
+        is_forward, second = mode is forward_mode, weight if order == 2 else None
+        return tasks_for(f, args, reference, seed, forward=is_forward, weight=second)
+
+    (floats, others), names = partition(args), parameter_names(f, len(args))
 
     def on_floats(f: Callable[..., Tree]) -> Function:
-        return lambda floats, _: f(*combine(floats, others))
-
-    def gradient_of(function: Function, mode: Callable[..., Subject]) -> Function:
-        def gradient(floats: Tree, _: Tree) -> Tree:
-            outputs = enumerate(_float_outputs(function, floats, None))
-            weights = [jnp.asarray(weight(i, y.shape), y.dtype) for i, y in outputs]
-            return mode(function).pullback(floats, None, weights)
-
-        return gradient
+        return lambda floats, _: opened(f(*combine(floats, others)))
 
     function, trusted = on_floats(f), reference and on_floats(reference)
-    second = mode(gradient_of(function, mode), trusted and gradient_of(trusted, reverse_mode))
-    floats = on_device(floats)
-    return [(subject, floats, None) for subject in (mode(function, trusted), second)[:order]]
+    tasks = [Task(mode(function, trusted), on_device(floats), None)]
+    if order == 2:
+        tasks += _of_second_order(mode, *tasks[0][:2], weight)
+    return [task.but(names=names) for task in tasks]
 
 
-def of_pair(
-    forward: Callable[..., Tree],
-    backward: Callable[..., Tree],
-    args: tuple[Tree, ...],
-    reference: Callable[..., Tree] | None,
-) -> Task:
-    """A function and `backward(dy, *args)`, on arrays or on tensors."""
-    floats, others = partition(pytorch.detached(args), is_float)
-    like, has_tensors = floats, pytorch.has_tensors(args)
-    copied: Callable[..., Tree] = pytorch.copied if has_tensors else lambda tree, like=None: tree
+def _of_second_order(
+    mode: Callable[..., Subject], first: Subject, floats: Tree, weight: Callable[..., Any]
+) -> list[Task]:
+    """The gradient as a function: of the arguments, and then of the cotangent."""
+    outputs = first.compiled(floats, None).outputs.leaves
+    dy = OrderedDict(
+        (
+            "dy" if len(outputs) == 1 else f"dy[{y.number}]",
+            weight(y.number, y.shape).astype(y.dtype),
+        )
+        for y in outputs
+    )
 
-    def arguments(floats: Tree) -> Tree:
-        return combine(copied(floats, like), others)
+    def subject(split: Callable[[Tree, Tree], tuple[Tree, Tree]]) -> Subject:
+        def gradient_of(function: Function, mode: Callable[..., Subject]) -> Function:
+            def gradient(*point: Tree) -> Tree:
+                x, cotangents = split(*point)
+                return mode(function).pullback(x, None, jax.tree.leaves(cotangents))
 
-    def on_floats(f: Callable[..., Tree]) -> Function:
-        return lambda floats, _: copied(f(*arguments(floats)))
+            return gradient
 
-    def turned(array: Any) -> Any:
-        """A private copy, with complex numbers in the convention of the code that gets it."""
-        return array.conj().clone() if is_tensor(array) else array + 0
+        trusted = first.reference and gradient_of(first.reference, reverse_mode)
+        return replace(mode(gradient_of(first.function, mode), trusted), caller=None, order=2)
 
-    def pullback(floats: Tree, _: Tree, cotangents: list[Any]) -> list[Any]:
-        # The forward pass may change its arguments in place.
-        own = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, floats)
-        y = partition(copied(forward(*arguments(own))), is_float)[0]
-        dy = copied(refill(y, map(turned, cotangents)), y)
-        given = copied(backward(dy, *arguments(floats)))
-        is_bare = not isinstance(given, tuple | list) or (len(args) == 1 and len(given) != 1)
-        given = (given,) if is_bare else tuple(given)
-        for i, (part, gradient) in enumerate(zip_longest(floats, given[: len(args)])):
-            if gradient is None and jax.tree.leaves(part):
-                raise ValueError(
-                    f"backward gave no gradient for argument {i}, which holds floats, expected "
-                    "one; close over a setting that has none"
-                )
-        given += (None,) * (len(args) - len(given))
-        return [
-            turned(g) for g in gradients_for("backward", given, combine(floats, others), is_float)
-        ]
-
-    function = on_floats(forward)
-    subject = Subject(function, pullback, reference and on_floats(reference))
-    return subject, as_called(function, floats), None
+    dy, nothing = on_device(dy), [None] * len(floats)
+    of_arguments = Task(subject(lambda x, dy: (x, dy)), floats, dy)
+    of_cotangent = Task(subject(lambda dy, x: (x, dy)), (*nothing, dy), floats)
+    return [of_arguments, of_cotangent] if mode is reverse_mode else [of_arguments]
 
 
 def of_gradient(value: Function, gradient: Function, reference: Function | None = None) -> Subject:
@@ -197,7 +175,7 @@ def scalar_function(f: Callable[[Tree], Any], others: Tree) -> Function:
 
 def as_called(function: Function, floats: Tree) -> Tree:
     """The arguments in the dtypes that the function computes in: JAX's, unless it is NumPy code."""
-    if pytorch.has_tensors(floats):
+    if has_tensors(floats):
         return floats
     arrays = on_device(floats)
     if jit_if_faithful(function, arrays, None)[1] is None:
@@ -210,3 +188,47 @@ def as_called(function: Function, floats: Tree) -> Tree:
 
 def _float_outputs(function: Function, floats: Tree, fixed: Tree) -> list[Any]:
     return jax.tree.leaves(partition(function(floats, fixed))[0])
+
+
+@dataclass(frozen=True, eq=False)
+class _Session:
+    """Calls of `jax.vjp`, and of the functions that it gives."""
+
+    function: Function
+    floats: Tree
+    fixed: Tree
+    _found: list[list[Any]] = field(default_factory=list)
+
+    def forward(self, frozen: Collection[int] = (), unused: Collection[int] = ()) -> Pass:
+        x = jax.tree.leaves(self.floats)
+        wanted = [i for i in range(len(x)) if i not in frozen]
+
+        def used(arrays: list[Any]) -> list[Any]:
+            return [array for i, array in enumerate(arrays) if i not in unused]
+
+        def forward(x: list[Any], fixed: Tree) -> Any:
+            def of_wanted(live: dict[int, Any]) -> list[Any]:
+                floats = refill(self.floats, (live.get(i, a) for i, a in enumerate(x)))
+                return used(_float_outputs(self.function, floats, fixed))
+
+            return jax.vjp(of_wanted, {i: x[i] for i in wanted})
+
+        y, back = _run(forward, x, self.fixed)
+
+        def send(cotangents: list[Any], retain_graph: bool = True) -> None:
+            (found,) = _run(lambda back, dy: back(cast_like(dy, y)), back, used(cotangents))
+            self._found.append([found[i] if i in found else 0 * a for i, a in enumerate(x)])
+
+        return Pass(y, list, send)
+
+    def elsewhere(self, x: list[Any]) -> Pass:
+        return replace(self, floats=refill(self.floats, on_device(x))).forward()
+
+    def gradients(self) -> list[Any]:
+        (found,) = self._found
+        self._found.clear()
+        return found
+
+
+def _run(function: Callable[..., Tree], *args: Tree) -> Tree:
+    return jit_if_faithful(function, *args)[0](*args)

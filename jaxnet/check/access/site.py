@@ -59,7 +59,7 @@ class Site:
 
     def value(self, program: Program, x: Arrays | None = None) -> Arrays:
         """What `compiled.function` or `compiled.primal` gives, here or at another point."""
-        return self._taken(self.compiled.outputs, program(self.arguments(x), self.fixed))
+        return self.taken(self.compiled.outputs, program(self.arguments(x), self.fixed))
 
     def output(self, x: Arrays) -> Arrays:
         """f(x), or NaN where f refuses an `x` outside its domain."""
@@ -72,7 +72,7 @@ class Site:
 
         def at(program: Program) -> Arrays:
             gradients = program(self.arguments(x), self.fixed, self.cotangents(dy))
-            return self._taken(self.compiled.inputs, gradients, dual=True)
+            return self.taken(self.compiled.inputs, gradients, dual=True)
 
         if program and x is None:
             return at(program)
@@ -123,7 +123,8 @@ class Site:
         total = self.compiled.inputs.size + self.compiled.outputs.size
         return self.finite_outputs + count_of(self.on, "isfinite", self.x) == total
 
-    def _taken(self, layout: Layout, results: Tree, dual: bool = False) -> Arrays:
+    def taken(self, layout: Layout, results: Tree, dual: bool = False) -> Arrays:
+        """What the user's code gave, as real arrays."""
         with users_code(), settings(self.compiled.wide):  # it may have returned anything
             return layout.reals(self.on, jax.tree.leaves(results), dual=dual)
 

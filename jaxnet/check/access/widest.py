@@ -29,7 +29,9 @@ def widest(as_run: Site, args: Tree, *, with_rule: bool = True, thrifty: bool = 
 
     A way that also runs the rule is preferred. If there is no way, this is `as_run` itself.
     """
-    found, refusals = [], []
+    found, refusals, subject = [], [], as_run.compiled.subject
+    if subject.draws and subject.reference:  # nothing would show that it drew the same numbers
+        return as_run
     for way in _thrifty_ways(as_run) if thrifty else _ways(as_run):
         try:
             if wide := _site(as_run, args, way):

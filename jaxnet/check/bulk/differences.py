@@ -59,6 +59,10 @@ class Judgement(NamedTuple):
     def is_off(self) -> bool:
         return decide(self.witnesses) == "wrong"
 
+    def unheard(self) -> "Judgement":
+        """The same look, as one that was too rough to say anything."""
+        return Judgement(self.witnesses.silenced(), self.crossing, reason=_TOO_ROUGH)
+
 
 @dataclass(frozen=True, eq=False)
 class Differences:
@@ -131,7 +135,7 @@ class Differences:
         # One output may be lost beside the others, and too coarse to judge alone.
         alone = (part for part in parts[1:] if not trial.terms_under(part))
         if any(part.miss > part.size / 2 > 0 for part in alone):
-            return Judgement(found.witnesses.silenced(), mixed, reason=_TOO_ROUGH)
+            return found.unheard()
         return found
 
     def _is_smooth(self, found: Crossing) -> bool:

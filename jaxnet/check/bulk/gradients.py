@@ -12,7 +12,7 @@ from jaxnet.check.access.compiled import SINGLE, Program
 from jaxnet.check.access.layout import Leaf
 from jaxnet.check.access.site import Site
 from jaxnet.check.access.sizes import distance, size, times
-from jaxnet.check.bulk.crossing import Trial
+from jaxnet.check.bulk.crossing import Crossing, Trial
 from jaxnet.check.slopes import precision
 from jaxnet.check.verdicts.cotangents import Cotangent, Variant
 from jaxnet.check.verdicts.rooms import slack
@@ -152,6 +152,10 @@ class Gradients:
         near = site.gradient(program, times(on, mixed.cotangent.values, 0.7), x)[i]
         (here,) = times(on, [mixed.best[i]], 0.7)
         return usual if size(on, [here]).length <= 4 * distance(on, [here], [near]).length else 0
+
+    def is_negligible(self, leaf: Leaf, found: Crossing) -> bool:
+        """Whether a gradient is noise, or could not move the outputs by one rounding."""
+        return found.claim <= self.wide.eps * self.wide.height.length or bool(self.vanishing(leaf))
 
     def under(self, variant: Variant, program: Program | None) -> Arrays:
         """What a program gives when the cotangent comes as a variant."""

@@ -27,8 +27,6 @@ def _mended(found: Comparison, place: int, batch_size: int | None) -> str:
     gradients, on, leaf = found.gradients, found.gradients.on, found.leaf
     hand, trusted = found.hand, found.trusted
     if found.variant:
-        if found.variant.rule:
-            return words.handed_over(found.variant.name)
         return _ignored(gradients, leaf) or words.not_linear("goes wrong", found.variant.name)
     if not size(on, [hand]).peak:
         return words.ALL_ZERO

@@ -63,7 +63,7 @@ class Questions:
             yield others[0].cotangent, partial(self._as_run, others.pop(0))
         sizes = [size(main.on, [gradient]) for gradient in main.best]
         for variant in cotangents.variants(main.as_run, main.cotangent.values, sizes, main.rng):
-            hands = cache(partial(main.under, variant, variant.rule or main.as_run.compiled.rule))
+            hands = cache(partial(main.under, variant, main.as_run.compiled.rule))
             yield main.cotangent, partial(self._under_variant, variant, hands)
 
     def _is_finite(self, leaf: Leaf) -> Answer | None:
@@ -112,6 +112,8 @@ class Questions:
             return passed()
         tried = [main, *main.flipped], [] if is_seconded else others
         found = differences(*tried).judge()
+        if "zero gradient" in found.excuses and not main.is_negligible(leaf, found.crossing):
+            found = found.unheard()
         autodiff = found.witnesses.rule if is_seconded else None
         if is_seconded and decide(replace(found.witnesses, autodiff=autodiff)) == "ok":
             return passed()

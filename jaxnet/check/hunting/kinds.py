@@ -7,12 +7,15 @@ from typing import Any
 
 import jax
 
-from jaxnet.check.access import pytorch
-from jaxnet.check.access.pullbacks import Task, of_pair, of_transform, reverse_mode
-from jaxnet.check.functions import check_rule, check_vjp, name_of, parameter_names
+from jaxnet.check.access.compiled import Task
+from jaxnet.check.access.pairs import of_pair
+from jaxnet.check.access.pullbacks import of_transform, reverse_mode
+from jaxnet.check.access.tensors import is_pytorch
+from jaxnet.check.functions import check_rule, check_vjp
 from jaxnet.check.hunting.target import Settings, Target
 from jaxnet.check.networks import check_layer, check_objective, objective_subject, training_mode
 from jaxnet.check.reports.report import Report
+from jaxnet.check.signatures import name_of, parameter_names
 from jaxnet.core.autodiff import custom_vjp
 from jaxnet.core.layer import Layer
 from jaxnet.core.trees import Tree, on_device, partition
@@ -45,7 +48,7 @@ def of_function(
         _reporter(partial(check_vjp, f, order=order, reference=reference), settings),
         _call(f"check_vjp({name}, …{extras}", settings),
         settings,
-        None if pytorch.has_tensors(args) else mapped,
+        None if is_pytorch(f, args) else mapped,
     )
 
 
@@ -86,7 +89,7 @@ def of_objective(objective: Objective, args: Arguments, settings: Settings) -> T
         params, batch = on_device(args)
         floats, others = partition(params)
         mode = training_mode(objective.net, params, settings.seed)
-        return [(objective_subject(objective), floats, (others, (batch, mode)))]
+        return [Task(objective_subject(objective), floats, (others, (batch, mode)))]
 
     report = _reporter(partial(check_objective, objective), settings)
     return Target(
@@ -112,6 +115,7 @@ def _options(settings: Settings) -> dict[str, Any]:
     options = {
         "rtol": settings.rtol,
         "inexact": settings.inexact or None,
+        "skip": settings.skip or None,
         "seed": settings.seed or None,
     }
     return {name: value for name, value in options.items() if value is not None}

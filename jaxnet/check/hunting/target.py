@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxnet.check.access import pytorch
 from jaxnet.check.access.adapters import NUMPY, TORCH, is_float, is_tensor
-from jaxnet.check.access.compiled import Subject
-from jaxnet.check.access.pullbacks import Task
+from jaxnet.check.access.compiled import Subject, Task
 from jaxnet.check.access.site import site_in
+from jaxnet.check.access.tensors import copied
 from jaxnet.check.attempts import Refusal, optional, skip, users_code
 from jaxnet.check.engine import check
 from jaxnet.check.hunting.screen import Screen
@@ -43,6 +42,7 @@ class Settings(NamedTuple):
     where: Callable[..., Any] | None
     rtol: float | None
     inexact: list[str]
+    skip: list[str]
     seed: int
 
 
@@ -177,7 +177,7 @@ class Target:
         """The tasks, with the subjects of an earlier point that differs only in its floats."""
         constants = tuple(a.tobytes() for a in arrays if not is_inexact(a))
         return [
-            (
+            Task(
                 self._subjects.setdefault((order, shapes_of(arrays), constants), subject),
                 floats,
                 fixed,
@@ -215,7 +215,7 @@ def _largest(jaxpr: Jaxpr) -> int:
 def _like(array: Any, leaf: Any) -> Any:
     if is_tensor(leaf):
         tensor = TORCH.placed(array, leaf)
-        tensor = pytorch.copied(tensor, leaf) if tensor.shape == leaf.shape else tensor
+        tensor = copied(tensor, leaf) if tensor.shape == leaf.shape else tensor
         return tensor.requires_grad_(leaf.requires_grad)
     if isinstance(leaf, jax.Array):
         return jnp.asarray(array)

@@ -60,6 +60,12 @@ def rules_in(eqns: Sequence[Equation], nested: bool = True) -> list[Equation]:
     return found
 
 
+def sees_zeros(jaxpr: Jaxpr) -> bool:
+    """Whether a rule in it may be told that a tangent or a cotangent is zero, in place of one."""
+    rules = rules_in(jaxpr.eqns)
+    return any(rule.params.get("symbolic_zeros") or has(rule, Trait.PYTHON) for rule in rules)
+
+
 def differentiates(jaxpr: Jaxpr) -> bool:
     """Whether part of it came from `jax.grad` or the like, which uses custom rules up."""
     outside_rules = walk.equations(jaxpr, lambda e: [] if is_rule(e) else programs_in(e))

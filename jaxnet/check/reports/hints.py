@@ -50,8 +50,6 @@ def hint_for(evidence: Evidence, batch_size: int | None) -> str:
 def _not_linear(e: Evidence) -> str:
     if not (e.run and (variant := e.run.variant)):
         return ""
-    if variant.rule:
-        return words.handed_over(variant.name)
     weight, part = variant.terms[0]
     if all(np.array_equal(e.rule(c), e.gradients.hand[e.leaf.span]) for c in (part, 2 * part)):
         return words.IGNORED

@@ -45,6 +45,7 @@ class Row:
         error: The measured relative error of the rule as the user runs it, at its worst.
         cotangent: The cotangent under which the numbers were taken.
         excuses: The names of those that the verdict rests on, such as `kink` or `saturation`.
+        use: The use that it fails, if a plain call is right. `numeric` is then that call's value.
     """
 
     verdict: Verdict | Literal["inexact"]
@@ -67,6 +68,7 @@ class Row:
     error: float = math.nan
     cotangent: str = ""
     excuses: tuple[str, ...] = ()
+    use: str = ""
 
     @property
     def fails(self) -> bool:
@@ -83,7 +85,8 @@ class Report:
         args: The failing arguments, if a search found some.
         found: What is special about them.
         line: The source text of a check that fails on them.
-        skipped: What the check did without because the user's code refused it, and why.
+        skipped: What the check did without, and why.
+        notes: What else is worth knowing of how it was made.
     """
 
     rows: tuple[Row, ...]
@@ -91,6 +94,7 @@ class Report:
     found: str = ""
     line: str = ""
     skipped: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def verdict(self) -> Verdict:
@@ -135,7 +139,7 @@ class Report:
         noted = (row for row in self.rows if row.hint)
         notes = [f"{row.rule} {row.leaf}".strip() + f": {row.hint}" for row in noted]
         notes += [f"Done without {what}" for what in self.skipped]
-        return [printable(note) for note in (*notes, self.found) if note]
+        return [printable(note) for note in (*notes, *self.notes, self.found) if note]
 
 
 class GradientError(AssertionError):
@@ -150,7 +154,8 @@ def conclude(rows: Report | Iterable[Row], raises: bool) -> Report:
     """The report of these rows, raised as a `GradientError` unless it is ok."""
     __tracebackhide__ = True  # pytest shows the caller's line and the table
     report = rows if isinstance(rows, Report) else Report(tuple(rows))
-    report = replace(report, skipped=tuple(map(": ".join, scope().skipped.items())))
+    skipped = tuple(map(": ".join, scope().skipped.items()))
+    report = replace(report, skipped=skipped, notes=tuple(scope().notes))
     if raises and not report:
         raise GradientError(report)
     return report

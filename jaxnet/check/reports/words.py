@@ -25,10 +25,6 @@ def only_as_run(wider: object, dtype: object, hint: str) -> str:
     return f"the formula is right in {wider}, but not in {dtype}" + f": {hint}" * bool(hint)
 
 
-def handed_over(how: str) -> str:
-    return f"the rule is right for a cotangent, but not when that one comes {how}"
-
-
 def not_linear(what: str, how: str) -> str:
     return (
         f"the rule is not linear in the cotangent: it is right for one, but {what} when that one "

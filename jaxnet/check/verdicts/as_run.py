@@ -48,11 +48,7 @@ class AsRun:
     @cached_property
     def hand(self) -> Vector:
         gradients = self.formula.gradients
-        return (
-            self._run(self.variant.rule or gradients.as_run.compiled.rule)
-            if self.variant
-            else gradients.hand
-        )
+        return self._run(gradients.as_run.compiled.rule) if self.variant else gradients.hand
 
     @cached_property
     def trusted(self) -> Vector:

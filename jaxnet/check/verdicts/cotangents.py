@@ -7,7 +7,6 @@ import numpy as np
 from jax.tree_util import keystr
 
 from jaxnet.check.access.adapters import Adapter, Array, Arrays
-from jaxnet.check.access.compiled import Program
 from jaxnet.check.access.site import Site
 from jaxnet.check.access.sizes import Size, size, times
 from jaxnet.check.verdicts import solvers
@@ -18,6 +17,9 @@ LOSS_SCALE = 2.0**16
 
 TINY = 2.0**-40
 """The factor for a tiny cotangent, as it comes out of a long chain of saturated layers."""
+
+TINY_UNSEEN = 2.0**-30
+"""The same for a rule without a trace. It may hide a solver, which takes 1e-10 or less for 0."""
 
 HEADROOM = 16
 """How far a scaled cotangent and its gradient keep from either end of their dtype's range."""
@@ -39,7 +41,6 @@ class Variant(NamedTuple):
 
     name: str
     terms: list[tuple[float, Any]]
-    rule: Program | None = None  # if the same numbers are handed over in another way
 
     @property
     def weight(self) -> float:
@@ -70,21 +71,19 @@ def plan(site: Site, received: Arrays | None, rng: np.random.Generator) -> Plan:
 def variants(
     site: Site, cotangent: Arrays, gradient: list[Size], rng: np.random.Generator
 ) -> Iterator[Variant]:
-    """A cotangent negated, handed over in other ways, split by zeros, and scaled.
+    """A cotangent negated, split by zeros, and scaled.
 
     It is scaled only as far as the dtypes hold it, and a `gradient` of these sizes.
     """
     on, compiled = site.on, site.compiled
     yield Variant("negated", [(-1, times(on, cotangent, -1.0))])
-    for name, rule in compiled.handovers.items():
-        yield Variant(name, [(1, cotangent)], rule)
     pairs = list(zip(cotangent, on.signs(cotangent, rng), strict=True))
     halves = ([on.compute(_half, c, signs, side) for c, signs in pairs] for side in (1.0, -1.0))
     yield Variant("with zeros", [(1, half) for half in halves])
     if solvers.solves_adjoint(compiled):
         return  # its tolerance may be absolute, and out of reach at another scale
 
-    lowest, highest = TINY, LOSS_SCALE
+    lowest, highest = TINY if compiled.rule and compiled.rule.jaxpr else TINY_UNSEEN, LOSS_SCALE
     leaves = compiled.inputs.leaves + compiled.outputs.leaves
     for leaf, found in zip(leaves, gradient + [size(on, [c]) for c in cotangent], strict=True):
         if found.peak:

@@ -25,7 +25,7 @@ _PLUMBING = tuple(
     f"{folder}{os.sep}" for folder in (_JAX, _JAXNET / "check", _JAXNET / "core" / "programs")
 )
 _JAXS_MATHS = re.compile(r"jax.(_src.(lax|nn|numpy|scipy)|experimental)\b")
-_LIBRARIES = tuple(sysconfig.get_path(kind) for kind in ("purelib", "platlib", "stdlib"))
+LIBRARIES = tuple(sysconfig.get_path(kind) for kind in ("purelib", "platlib", "stdlib"))
 
 
 class Frame(NamedTuple):
@@ -47,7 +47,7 @@ def user_frame(calls: Sequence[Equation]) -> Frame | None:
     """The innermost line behind these nested equations: the user's, or else a library's."""
     stack = [entry for equation in reversed(calls) for entry in _stack(equation)]
     written = [entry for entry in stack if not _is_plumbing(entry[0])]
-    own = [entry for entry in written if not entry[0].co_filename.startswith(_LIBRARIES)]
+    own = [entry for entry in written if not entry[0].co_filename.startswith(LIBRARIES)]
     inside_jax = [entry for entry in stack[::-1] if _JAXS_MATHS.search(entry[0].co_filename)]
     for code, offset in own + written + inside_jax:
         line, _, column, _ = next(islice(code.co_positions(), offset // 2, None))
@@ -64,6 +64,11 @@ def rule_name(rule: Equation) -> str:
         if file and (call := re.match(r"(\w+\.)*(\w+)\(", frame.text[frame.column :])):
             name = call[2]  # The wrapped function left no trace, but it was called by a name.
         file, line = frame.code.co_filename, str(frame.line)
+    return named_at(name, file, line)
+
+
+def named_at(name: str, file: str, line: object) -> str:
+    """`name at folder/file.py:line`, or the name alone if there is no file."""
     return f"{name} at {os.sep.join(file.split(os.sep)[-2:])}:{line}" if file else name
 
 

@@ -1,0 +1,86 @@
+"""Forward and backward passes as separate steps, which a use can put in any order."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import NamedTuple, Protocol
+
+from jaxnet.check.access.adapters import Array, Arrays
+from jaxnet.core.trees import Tree
+
+
+class Habit(Flag):
+    """What the user's code is able to do, and so which uses can tell anything about it."""
+
+    STATE = auto()  # it may remember earlier calls
+    SAVING = auto()  # its forward pass saves values for a backward pass that comes later
+    SUBSETS = auto()  # its rule learns which gradients are wanted, and which outputs are used
+    MEMORY = auto()  # its arrays have strides, and can be written to
+    TENSORS = auto()  # PyTorch allocates them
+    AUTOGRAD = auto()  # and `torch.autograd` runs it
+
+
+class Input(NamedTuple):
+    """An array that the function was handed.
+
+    Attributes:
+        name: What to call it.
+        array: The array itself.
+        value: What the forward pass must leave in it, or None if it may change it.
+    """
+
+    name: str
+    array: Array
+    value: Array | None
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One forward pass.
+
+    Attributes:
+        outputs: Its float outputs themselves, not copies.
+        own: Copies cotangents into the layout and the complex convention that the rule expects.
+        send: Runs the backward pass on those very arrays. With `retain_graph`, it can run again.
+        inputs: Its inputs, where they can be written to.
+    """
+
+    outputs: Arrays
+    own: Callable[[Arrays], Arrays]
+    send: Callable[..., None]
+    inputs: Sequence[Input] = ()
+
+    def backward(self, cotangents: Arrays, **options: bool) -> None:
+        """Add this pass's gradients to its session's."""
+        self.send(self.own(cotangents), **options)
+
+
+class Session(Protocol):
+    """Some passes at one point, whose gradients add up. Leaves and outputs go by their numbers.
+
+    One with the habit `SAVING` also has `elsewhere(x)`, for a pass at another point.
+    """
+
+    def forward(self, frozen: Collection[int] = (), unused: Collection[int] = ()) -> Pass:
+        """A pass that wants no gradient for the `frozen` leaves, nor uses the `unused` outputs."""
+
+    def gradients(self) -> Arrays:
+        """What the backward passes have given since the last call."""
+
+
+class Caller(NamedTuple):
+    """How a program calls a function.
+
+    Attributes:
+        session: Opens one for `(floats, fixed)`.
+        habits: All that the code may be able to do. A trace can rule some out.
+        first: The cotangents and the gradients of a first call that was made already.
+        unseen: The leaves that get their gradient only by way of another's, and so lose it when
+            that one is frozen, as the weights in a reversible network do.
+    """
+
+    session: Callable[[Tree, Tree], AbstractContextManager[Session]]
+    habits: Habit
+    first: tuple[Arrays, Arrays] | None = None
+    unseen: Collection[int] = ()

@@ -1,0 +1,118 @@
+"""Finding and copying PyTorch's tensors, without importing PyTorch."""
+
+import sys
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+import jax
+
+from jaxnet.check.access.adapters import is_float, is_tensor
+from jaxnet.check.signatures import closed_over
+from jaxnet.core.trees import Tree, is_array, is_inexact, partition
+
+DEEPEST = 4
+"""Results are looked for through this many objects that JAX does not know, one inside another."""
+
+
+def has_tensors(tree: Tree) -> bool:
+    """Whether any leaf is a tensor."""
+    return any(map(is_tensor, jax.tree.leaves(tree)))
+
+
+def is_module(item: object) -> bool:
+    """Whether this is a `torch.nn.Module`."""
+    return "torch" in sys.modules and isinstance(item, sys.modules["torch"].nn.Module)
+
+
+def is_pytorch(f: Callable[..., Any], args: tuple[Tree, ...]) -> bool:
+    """Whether `f(*args)` is PyTorch's to differentiate."""
+    if "torch" not in sys.modules:
+        return False
+    leaves = jax.tree.leaves(args)
+    if not any(
+        is_array(a) or is_inexact(a) for a in leaves if not is_tensor(a)
+    ):  # all that it differentiates may be inside objects
+        leaves += [*jax.tree.leaves(opened(args)), *closed_over(f).values()]
+    return any(is_tensor(a) or is_module(a) for a in (f, getattr(f, "__self__", None), *leaves))
+
+
+def opened(tree: Tree, depth: int = DEEPEST) -> Tree:
+    """The tree with a dict or a tuple for each other object that holds floats, as a dataclass."""
+
+    def inside(leaf: Any) -> Tree:
+        if is_tensor(leaf) or hasattr(leaf, "dtype") or isinstance(leaf, ModuleType) or not depth:
+            return leaf
+        parts: Tree = None
+        if isinstance(leaf, Mapping):
+            parts = {str(key): value for key, value in leaf.items()}
+        elif isinstance(leaf, tuple | list):
+            parts = tuple(leaf)
+        elif not callable(leaf):
+            names = getattr(leaf, "__dataclass_fields__", None) or getattr(leaf, "__dict__", ())
+            parts = {name: getattr(leaf, name, None) for name in names}
+        arrays = partition(opened(parts, depth - 1), _is_array)[0]
+        return arrays if jax.tree.leaves(arrays) else leaf
+
+    return jax.tree.map(inside, tree)
+
+
+def copied(tree: Tree, like: Tree = None) -> Tree:
+    """The tree with a copy of each float tensor, outside any graph, that nobody else will change.
+
+    A copy has the strides of its twin in `like`, if that is given.
+    """
+
+    def copy(leaf: Any, twin: Any) -> Any:
+        if not (is_tensor(leaf) and is_float(leaf)):
+            return leaf
+        leaf = leaf.detach().to_dense()
+        return leaf.clone() if like is None else copy_like(leaf, twin)
+
+    tree = with_tuples(tree)
+    return jax.tree.map(copy, tree, tree if like is None else like)
+
+
+def with_tuples(tree: Tree) -> Tree:
+    """PyTorch returns several values in tuples of its own, which JAX does not look into."""
+    return jax.tree.map(lambda leaf: tuple(leaf) if isinstance(leaf, tuple) else leaf, tree)
+
+
+def detached(tree: Tree) -> Tree:
+    """The tree with its tensors outside the graph. They share their memory with the user's."""
+
+    def detach(tensor: Any) -> Any:
+        if is_float(tensor) and tensor.layout != sys.modules["torch"].strided:
+            raise TypeError(f"a tensor has the layout {tensor.layout}, expected a dense one")
+        return tensor.detach()
+
+    return jax.tree.map(lambda leaf: detach(leaf) if is_tensor(leaf) else leaf, tree)
+
+
+def copy_like(tensor: Any, like: Any) -> Any:
+    """A copy with the strides of `like`, gaps included, unless its entries share memory."""
+    if like.layout != sys.modules["torch"].strided:
+        return tensor.clone()
+    if not overlaps(like) and (reach := reach_of(like)) > like.numel():
+        return tensor.new_zeros(reach).as_strided(like.shape, like.stride()).copy_(tensor)
+    return sys.modules["torch"].empty_like(like, dtype=tensor.dtype).copy_(tensor)
+
+
+def reach_of(tensor: Any) -> int:
+    """How many places in memory lie from a tensor's first entry to its last."""
+    pairs = zip(tensor.stride(), tensor.shape, strict=True)
+    return int(1 + sum(stride * (length - 1) for stride, length in pairs)) if tensor.numel() else 0
+
+
+def overlaps(tensor: Any) -> bool:
+    """Whether entries may share their place in memory, as those of an expanded tensor do."""
+    reach = 1
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if length > 1 and stride < reach:
+            return True
+        reach += stride * max(length - 1, 0)
+    return False
+
+
+def _is_array(leaf: Any) -> bool:
+    return is_tensor(leaf) or (isinstance(leaf, jax.Array) and is_inexact(leaf))

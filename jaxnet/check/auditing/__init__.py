@@ -1,0 +1,1 @@
+"""Finding the calls of hand-written rules in a program, and checking each alone."""

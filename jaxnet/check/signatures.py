@@ -1,0 +1,46 @@
+"""What a report calls the user's function and its parameters."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from jax.tree_util import SequenceKey, keystr
+
+
+def name_of(f: Callable[..., Any]) -> str:
+    """A function's name. A PyTorch `Function.apply` goes by its class."""
+    owner = getattr(f, "__self__", None)
+    return str(getattr(owner if isinstance(owner, type) else f, "__name__", type(f).__name__))
+
+
+def label_of(names: Sequence[str], path: tuple[Any, ...]) -> str:
+    """A leaf's name, from those of the arguments. After them come other leaves, each by a key."""
+    if not names and not isinstance(path[0], SequenceKey):
+        return "an operand"
+    place = path[0].idx
+    return names[place] + keystr(path[1:]) if place < len(names) else str(path[1].key)
+
+
+def parameter_names(f: Callable[..., Any], count: int) -> list[str]:
+    """The names of a function's first parameters, or `args[i]` for those that have none."""
+    names: list[str] = []
+    with suppress(TypeError, ValueError):  # compiled code has no signature
+        owner = getattr(f, "__self__", None)
+        owner = owner if isinstance(owner, type) else f
+        is_torch = type(owner).__module__.startswith("torch.") or hasattr(owner, "named_buffers")
+        parameters = inspect.signature(getattr(owner, "forward", f) if is_torch else f).parameters
+        names = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        names = names[is_torch and names[:1] == ["ctx"] :]
+    return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
+
+
+def closed_over(f: Callable[..., Any]) -> dict[str, Any]:
+    """The variables from outside that a function names."""
+    if isinstance(f, partial):
+        return closed_over(f.func) | f.keywords | {"f": f.func}
+    with suppress(TypeError, ValueError):  # it is no Python function, or a variable is unset
+        found = inspect.getclosurevars(f)
+        return {**found.globals, **found.nonlocals}
+    return {}

@@ -1,0 +1,337 @@
+"""The uses. Each is a small program, and says what it saw and what it should have seen."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from jaxnet.check.access.adapters import Array, adapter_of, size_of
+from jaxnet.check.access.sessions import Habit
+from jaxnet.check.attempts import Refusal, scope, skip, users_code
+from jaxnet.check.uses.trial import Changed, Seen, Trial, copies, scaled
+
+REPEATS = 2
+"""How often a call is repeated as it is. Most other uses would show a race too."""
+
+Program = Callable[[Trial], Iterator[Seen | Changed]]
+
+
+class Use(NamedTuple):
+    """One way in which programs use a rule.
+
+    Attributes:
+        program: It is named as `skip=` takes it.
+        needs: The habits without which it can show nothing.
+        advice: What to look for, or what a caller must not do.
+        may_raise: Whether a sound rule may refuse it, since programs can do without it.
+    """
+
+    program: Program
+    needs: Habit
+    advice: str
+    may_raise: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.program.__name__
+
+
+def repeats(trial: Trial) -> Iterator[Seen]:
+    for _ in range(REPEATS):
+        yield Seen("now and then, when the same call is repeated", trial.gradient(trial.dy))
+
+
+def first_call(trial: Trial) -> Iterator[Seen]:
+    yield Seen("in the very first call", trial.first)
+
+
+def two_forwards(trial: Trial) -> Iterator[Seen]:
+    with trial.session() as session:
+        earlier, later = session.forward(), session.elsewhere(trial.other_point)
+        earlier.backward(trial.dy)
+        gradients = session.gradients()
+        later.backward(later.outputs)
+    yield Seen("when another forward pass comes before its backward pass", gradients)
+
+
+def second_backward(trial: Trial) -> Iterator[Seen]:
+    with trial.session() as session:
+        once = session.forward()
+        once.backward(trial.dy, retain_graph=True)
+        session.gradients()
+        once.backward(trial.dy)
+        gradients = session.gradients()
+    yield Seen("in a second backward pass through the same graph", gradients)
+
+
+def two_steps(trial: Trial) -> Iterator[Seen]:
+    with trial.session() as session:
+        session.forward().backward(scaled(trial.dy, -1))
+        session.rewind()
+        second = session.forward()
+        is_same = trial.has_values(second.outputs)
+        second.backward(scaled(trial.dy, 2))
+        gradients = session.gradients()
+    if not is_same:
+        raise Refusal("the function is another one after a step")
+    yield Seen("when two steps add their gradients up in .grad", gradients)
+
+
+def updated_inputs(trial: Trial) -> Iterator[Seen]:
+    with trial.session() as session:
+        session.rewind(trial.other_point)
+        earlier = session.forward()
+        earlier.backward(copies(earlier.outputs))
+        session.gradients()
+        session.rewind()
+        later = session.forward()
+        is_same = trial.has_values(later.outputs)
+        later.backward(trial.dy)
+        gradients = session.gradients()
+    if not is_same:
+        raise Refusal("the function is another one after a step")
+    yield Seen("after its inputs were updated in place, as an optimiser does", gradients)
+
+
+def inputs_as_given(trial: Trial) -> Iterator[Seen | Changed]:
+    with trial.session() as session:
+        if (twins := session.share_memory()) is None:
+            return
+        once = session.forward()
+        is_same = trial.has_values(once.outputs)
+        once.backward(trial.dy)
+        gradients = session.gradients()
+    how = "on your own inputs, which are slices, are expanded or share memory"
+    if not is_same:
+        yield Changed("output", f"the function gives other values {how}, than on copies of them")
+    yield Seen(how, gradients, [sum(trial.plain[n] for n in same) for same in twins])
+
+
+def dy_layouts(trial: Trial) -> Iterator[Seen]:
+    def under(cotangents: list[Array], layout: Callable[[Array], Array]) -> list[Array]:
+        with trial.session() as session:
+            once = session.forward()
+            once.send([layout(dy) if size_of(dy) > 1 else dy for dy in once.own(cotangents)])
+            return list(session.gradients())
+
+    rank = max((dy.ndim for dy in trial.dy if size_of(dy) > 1), default=0)
+    for how, layout, least_rank in _LAYOUTS:
+        if rank >= least_rank:
+            yield Seen(f"when dy is not contiguous, but {how}", under(trial.dy, layout))
+    if rank and trial.site.is_finite and not trial.writes.cotangents:  # nothing can write to it
+        ones = [0 * dy + 1 for dy in trial.dy]
+        how = "when dy is not contiguous, but one number expanded, as sum sends it"
+        yield Seen(how, under(ones, _expanded), trial.gradient(ones))
+
+
+def dy_unchanged(trial: Trial) -> Iterator[Changed]:
+    if trial.writes.cotangents:
+        yield Changed("dy", "the backward pass writes over dy, which must not be changed")
+
+
+def inputs_unchanged(trial: Trial) -> Iterator[Changed]:
+    for name, when in trial.writes.inputs:
+        yield Changed(name, f"the {when} pass writes over its input {name}, unseen by autograd")
+
+
+def outputs_unchanged(trial: Trial) -> Iterator[Changed]:
+    if trial.writes.outputs:
+        yield Changed("output", "the backward pass writes over the function's output")
+
+
+def output_changed(trial: Trial) -> Iterator[Seen]:
+    if trial.unseen:
+        raise Refusal(_REVERSIBLE)
+    with suppress(Refusal):  # autograd's own guard has raised, as it should
+        with trial.session() as session, users_code():
+            once = session.forward()
+            for y in once.outputs:
+                y.detach().mul_(0.5).add_(0.25)
+            once.backward(trial.dy)
+            gradients = session.gradients()
+        yield Seen("when its output is changed in place, as by y += x", gradients)
+
+
+def frozen_inputs(trial: Trial) -> Iterator[Seen]:
+    for frozen in _halves(len(trial.plain)):
+        with trial.session() as session:
+            try:
+                once = users_code()(session.forward)(frozen=frozen)
+            except Refusal as refusal:  # by the function, which says nothing of its rule
+                skip(f"freezing {trial.names(frozen)}", refusal)
+                continue
+            once.backward(trial.dy)
+            gradients = session.gradients()
+        how = f"when no gradient is wanted for {trial.names(frozen)}"
+        yield Seen(how, gradients, ignored=frozen | trial.unseen)
+
+
+def unused_outputs(trial: Trial) -> Iterator[Seen]:
+    def without(unused: set[int]) -> list[Array]:
+        with trial.session() as session:
+            session.forward(unused=unused).backward(trial.dy)
+            return list(session.gradients())
+
+    everything = set(range(len(trial.dy)))
+    for unused in list(_halves(len(everything)))[::2]:
+        parts = zip(without(unused), without(everything - unused), strict=True)
+        yield Seen("when some outputs are unused, and get no cotangent", [a + b for a, b in parts])
+
+
+def no_cotangent(trial: Trial) -> Iterator[Seen]:
+    with trial.session() as session:
+        session.forward().backward(trial.dy, blocked=True)
+        gradients = session.gradients()
+    yield Seen("when the next rule sends it None", gradients, scaled(trial.plain, 0))
+
+
+def uncleared_memory(trial: Trial) -> Iterator[Seen]:
+    with nan_in_new_memory():
+        gradients = trial.gradient(trial.dy)
+    yield Seen("when torch.empty hands out memory that holds NaN", gradients)
+
+
+def create_graph(trial: Trial) -> Iterator[Seen]:
+    with trial.session() as session:
+        session.forward().backward(trial.dy, create_graph=True)
+        gradients = session.gradients()
+    yield Seen("under backward(create_graph=True)", gradients)
+
+
+def offloading(trial: Trial) -> Iterator[Seen]:
+    hooks = sys.modules["torch"].autograd.graph.saved_tensors_hooks
+    with trial.session() as session:
+        with hooks(lambda saved: saved.detach(), lambda saved: saved.clone()):
+            once = session.forward()
+        once.backward(trial.dy)
+        gradients = session.gradients()
+    yield Seen("when saved tensors come back as copies, as from offloading", gradients)
+
+
+USES = (
+    Use(repeats, Habit.STATE, "Look for a race, or for memory that is never written"),
+    Use(first_call, Habit.STATE, "Does autotuning leave its trial runs in the result?"),
+    Use(
+        dy_unchanged,
+        Habit.MEMORY,
+        "Until it is mended, never add its output to another branch, as a residual does",
+    ),
+    Use(
+        inputs_unchanged,
+        Habit.MEMORY,
+        "Until it is mended, pass it nothing that is read again, or that the layer before saves",
+    ),
+    Use(
+        outputs_unchanged,
+        Habit.MEMORY,
+        "Until it is mended, never read the output after the backward pass",
+    ),
+    Use(
+        two_forwards,
+        Habit.STATE | Habit.SAVING,
+        "What it saves seems to be shared between calls",
+        may_raise=True,
+    ),
+    Use(
+        second_backward,
+        Habit.STATE | Habit.SAVING,
+        "It seems to write over what it saved. Until it is mended, never retain its graph",
+        may_raise=True,
+    ),
+    Use(
+        two_steps,
+        Habit.AUTOGRAD,
+        "Does it return a buffer that it reuses, or assign where it should add?",
+        may_raise=True,
+    ),
+    Use(inputs_as_given, Habit.AUTOGRAD, "Does it assume strides, or that inputs are distinct?"),
+    Use(dy_layouts, Habit.MEMORY, "Make dy contiguous, or pass all its strides to the kernel"),
+    Use(
+        output_changed,
+        Habit.AUTOGRAD,
+        "Save the output with save_for_backward, which guards it, and not as an attribute",
+        may_raise=True,
+    ),
+    Use(frozen_inputs, Habit.SUBSETS, "Does one gradient hang on whether another is wanted?"),
+    Use(unused_outputs, Habit.SUBSETS, "A missing cotangent stands for zeros, in that output only"),
+    Use(no_cotangent, Habit.AUTOGRAD, "None stands for zeros", may_raise=True),
+    Use(uncleared_memory, Habit.TENSORS, "Some entries are never written", may_raise=True),
+    Use(create_graph, Habit.AUTOGRAD, "Does it branch on torch.is_grad_enabled()?", may_raise=True),
+    Use(
+        offloading,
+        Habit.AUTOGRAD,
+        "Does it rely on a saved tensor's identity or attributes?",
+        may_raise=True,
+    ),
+    Use(
+        updated_inputs,
+        Habit.AUTOGRAD,
+        "Does it cache something by a tensor's identity or address?",
+        may_raise=True,
+    ),
+)
+"""In the order in which they are tried. A leaf is blamed for the first that it fails."""
+
+
+def skip_uses(names: Iterable[str]) -> list[str]:
+    """Leave these uses out of the check in progress, and say so on its report."""
+    names, known = [names] if isinstance(names, str) else list(names), [use.name for use in USES]
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"skip names {unknown}, expected some of {known}")
+    for name in names:
+        scope().unused.add(name)
+        skip(f"the use {name}", Refusal("it is named in skip="))
+    return names
+
+
+@contextmanager
+def nan_in_new_memory() -> Iterator[None]:
+    """PyTorch's deterministic mode fills new tensors with NaN, as a used allocator might."""
+    torch = sys.modules["torch"]
+    mode, fills = torch.get_deterministic_debug_mode(), torch.utils.deterministic
+    filled, fills.fill_uninitialized_memory = fills.fill_uninitialized_memory, True
+    torch.set_deterministic_debug_mode(mode or "warn")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*[dD]eterministic")
+            yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        fills.fill_uninitialized_memory = filled
+
+
+def _halves(count: int) -> Iterator[set[int]]:
+    """Sets and their complements, so that for any two numbers, one holds the first alone."""
+    for bit in range(max(count - 1, 0).bit_length()):
+        yield from ({i for i in range(count) if i >> bit & 1 == side} for side in (0, 1))
+
+
+def _sliced(dy: Array) -> Array:
+    return adapter_of(dy).xp.concat([-dy, dy], axis=-1)[..., dy.shape[-1] :]
+
+
+def _spaced(dy: Array) -> Array:
+    return adapter_of(dy).xp.stack([dy, -dy], axis=-1)[..., 0]
+
+
+def _transposed(dy: Array) -> Array:
+    xp, reverse = adapter_of(dy).xp, tuple(range(dy.ndim))[::-1]
+    flat = xp.reshape(xp.permute_dims(dy, reverse), (-1,))
+    return xp.permute_dims(xp.reshape(flat, dy.shape[::-1]), reverse)
+
+
+def _expanded(dy: Array) -> Array:
+    xp = adapter_of(dy).xp
+    return xp.broadcast_to(xp.reshape(dy, (-1,))[:1], dy.shape)
+
+
+_REVERSIBLE = (
+    "the backward pass writes .grad itself, as a reversible network's does, which rebuilds its "
+    "input from its output. So never change that output in place"
+)
+_LAYOUTS = (
+    ("a slice of longer rows, as cat sends it", _sliced, 2),
+    ("transposed", _transposed, 2),
+    ("every other entry, as stack sends it", _spaced, 1),
+)
