@@ -7,12 +7,14 @@ the rest of a check comes out as it is.
 import functools
 import logging
 import re
+import sys
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from inspect import signature
+from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -111,6 +113,17 @@ def users_code() -> Iterator[None]:
         raise Refusal(textwrap.shorten(innermost.partition(". ")[0], LONGEST_CAUSE)) from error
     finally:
         callbacks.removeFilter(silence)
+
+
+@contextmanager
+def profiled(watcher: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    """Show each call and return of the user's Python code to `watcher`, as to a profiler."""
+    earlier: Any = sys.getprofile()
+    sys.setprofile(watcher)
+    try:
+        yield
+    finally:
+        getattr(earlier, "enable", lambda: sys.setprofile(earlier))()  # cProfile is no function
 
 
 @contextmanager

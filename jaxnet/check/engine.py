@@ -54,11 +54,12 @@ def check(
     rtol: float | None = None,
     received: list[Any] | None = None,
     explain: bool = True,
+    hasty: bool = False,
 ) -> list[Row]:
     """One row for each leaf of `args`, a tree of floats, or one that says why there are none.
 
     `received` is a cotangent that the rule really gets, with an array for each float output.
-    Unless `explain`, no time is spent on hints.
+    Unless `explain`, no time is spent on hints. If `hasty`, ladders only confirm a fault.
     """
     if is_traced((args, fixed)):
         raise TypeError("a check needs values, but got tracers: call it outside jit, vmap and grad")
@@ -90,7 +91,7 @@ def check(
 
         # Each leaf's gradient must be right, in the formula and as it is run.
         with progress_bar(f"checking {name}, cotangent", len(plan.tried), explain, PATIENCE) as bar:
-            judge = _Judge(name, as_run, wide, plan, rng, batch_size, explain, bar)
+            judge = _Judge(name, as_run, wide, plan, rng, batch_size, explain, hasty, bar)
             rows = judge.rows(rtol)
         if explain:
             rows = [_with_birthplace(row, as_run, plan.main.values) for row in rows]
@@ -110,6 +111,7 @@ class _Judge:
     rng: np.random.Generator
     batch_size: int | None
     explain: bool
+    hasty: bool
     report: Callable[..., None]
 
     def rows(self, rtol: float | None) -> list[Row]:
@@ -127,7 +129,7 @@ class _Judge:
     def _suits_ladders(self) -> bool:
         """Ladders take hundreds of calls, and thousands with neither autodiff nor float64."""
         compiled, largest = self.wide.compiled, self.wide.compiled.inputs.largest
-        if not self.as_run.is_small:
+        if self.hasty or not self.as_run.is_small:
             return _iterates(self.as_run)
         is_quick = (
             compiled.function.jaxpr and compiled.autodiff and self.as_run.compiled.function.jaxpr
@@ -139,7 +141,7 @@ class _Judge:
 
     def _is_worth_ladders(self, row: Row) -> bool:
         """Whether they may settle a doubt, explain a slight miss, or cheaply find a hint."""
-        if not self.as_run.is_small:
+        if not self.as_run.is_small or (self.hasty and row.verdict != "wrong"):
             return False
         is_fine = self.wide.eps <= SINGLE
         if row.verdict == "ok":  # kinks or jumps have blurred what a fine dtype should resolve

@@ -102,7 +102,7 @@ def check_vjp(
     __tracebackhide__ = True
     skip_uses(skip)
     tasks = of_transform(reverse_mode, f, args, order, reference, seed)
-    return conclude(_rows(name_of(f), tasks, rtol, inexact, seed), raises)
+    return conclude(rows_of(name_of(f), tasks, rtol, inexact, seed), raises)
 
 
 @public
@@ -125,7 +125,7 @@ def check_jvp(
     __tracebackhide__ = True
     skip_uses(skip)
     tasks = of_transform(forward_mode, f, args, order, reference, seed)
-    return conclude(_rows(name_of(f), tasks, rtol, inexact, seed), raises)
+    return conclude(rows_of(name_of(f), tasks, rtol, inexact, seed), raises)
 
 
 @public
@@ -148,16 +148,27 @@ def check_rule(
     __tracebackhide__ = True
     skip_uses(skip)
     tasks = [of_pair(forward, backward, args, reference)]
-    return conclude(_rows(name_of(backward), tasks, rtol, inexact, seed), raises)
+    return conclude(rows_of(name_of(backward), tasks, rtol, inexact, seed), raises)
 
 
-def _rows(
-    name: str, tasks: list[Task], rtol: float | None, inexact: Iterable[str], seed: int
+def rows_of(
+    name: str,
+    tasks: list[Task],
+    rtol: float | None,
+    inexact: Iterable[str],
+    seed: int,
+    hasty: bool = False,
 ) -> list[Row]:
     """The rows of a function's tasks, with each leaf under its name."""
     rows, names = [], tasks[0].subject.names
     for task in tasks:
-        rows += check(name + " (second order)" * (task.subject.order == 2), *task, seed, rtol=rtol)
+        rows += check(
+            name + " (second order)" * (task.subject.order == 2),
+            *task,
+            seed,
+            rtol=rtol,
+            hasty=hasty,
+        )
     rows = _labelled(rows, lambda path: (label_of(names, path), "args" + keystr(path)), inexact)
     # A weight is no argument, so its path is its name alone.
     return [

@@ -7,6 +7,7 @@ import pytest
 from jax.custom_derivatives import SymbolicZero
 
 import jaxnet as jn
+from jaxnet.check.access.sessions import Habit
 from jaxnet.check.uses.table import USES
 from tests.check.rules import normal, report
 from tests.check.torch_rules import Gain, as_dense, leaf, product, rule, torch
@@ -169,7 +170,7 @@ def updated_inputs(bug):
     return sine(read_x=lambda ctx, x: ctx.x, first=remember), (leaf(5),)
 
 
-@pytest.mark.parametrize("name", [use.name for use in USES])
+@pytest.mark.parametrize("name", [use.name for use in USES if Habit.SEARCHED not in use.needs])
 def test_a_use_catches_its_fault_and_can_be_skipped(name):
     def checked(bug, **options):
         f, args = globals()[name](bug)

@@ -19,6 +19,7 @@ class Habit(Flag):
     MEMORY = auto()  # its arrays have strides, and can be written to
     TENSORS = auto()  # PyTorch allocates them
     AUTOGRAD = auto()  # and `torch.autograd` runs it
+    SEARCHED = auto()  # a search asks, which has time for uses that are rare
 
 
 class Input(NamedTuple):
@@ -78,9 +79,11 @@ class Caller(NamedTuple):
         first: The cotangents and the gradients of a first call that was made already.
         unseen: The leaves that get their gradient only by way of another's, and so lose it when
             that one is frozen, as the weights in a reversible network do.
+        repeats: How often to repeat the same call. Most other uses would show a race too.
     """
 
     session: Callable[[Tree, Tree], AbstractContextManager[Session]]
     habits: Habit
     first: tuple[Arrays, Arrays] | None = None
     unseen: Collection[int] = ()
+    repeats: int = 2

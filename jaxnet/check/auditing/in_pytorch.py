@@ -1,7 +1,6 @@
 """The calls of rules in a PyTorch program, as they are seen while it runs forward and back."""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,7 @@ import torch
 from jaxnet.check.access.adapters import TORCH, is_float, is_tensor
 from jaxnet.check.access.compiled import Task
 from jaxnet.check.access.tensors import copy_like
-from jaxnet.check.attempts import Refusal, users_code
+from jaxnet.check.attempts import Refusal, profiled, users_code
 from jaxnet.check.auditing.rules import Check, Found, Rule
 from jaxnet.check.pytorch.calls import Call, is_plain, same_layout, uncompiled
 from jaxnet.check.pytorch.first import cotangents_for, first_call, tensors_in
@@ -206,12 +205,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     @contextmanager
     def watching(self) -> Iterator[None]:
         """The backward pass stays in this thread, since it may call rules too."""
-        with ExitStack() as stack:
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            earlier: Any = sys.getprofile()
-            stack.callback(getattr(earlier, "enable", partial(sys.setprofile, earlier)))
-            sys.setprofile(self._profile)
-            stack.enter_context(self)
+        with torch.autograd.set_multithreading_enabled(False), profiled(self._profile), self:
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,5 +1,6 @@
 """The kinds of thing that can be searched: a function, a bare pair, a layer and an objective."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -7,15 +8,16 @@ from typing import Any
 
 import jax
 
-from jaxnet.check.access.compiled import Task
+from jaxnet.check.access.adapters import is_tensor
+from jaxnet.check.access.compiled import Subject, Task
 from jaxnet.check.access.pairs import of_pair
-from jaxnet.check.access.pullbacks import of_transform, reverse_mode
-from jaxnet.check.access.tensors import is_pytorch
-from jaxnet.check.functions import check_rule, check_vjp
-from jaxnet.check.hunting.target import Settings, Target
+from jaxnet.check.access.pullbacks import forward_mode, of_transform, reverse_mode
+from jaxnet.check.access.tensors import is_module, is_pytorch
+from jaxnet.check.functions import check_jvp, check_rule, check_vjp
+from jaxnet.check.hunting.target import Settings, Target, varies
 from jaxnet.check.networks import check_layer, check_objective, objective_subject, training_mode
 from jaxnet.check.reports.report import Report
-from jaxnet.check.signatures import name_of, parameter_names
+from jaxnet.check.signatures import closed_over, name_of, parameter_names
 from jaxnet.core.autodiff import custom_vjp
 from jaxnet.core.layer import Layer
 from jaxnet.core.trees import Tree, on_device, partition
@@ -36,20 +38,34 @@ def of_function(
     name, twin = spelled or (_spelled(f), _spelled(reference, "reference"))
     extras = f", order={order}" * (order != 1) + f", reference={twin}" * bool(reference)
 
+    is_torch = is_pytorch(f, args)
+    vmap, module = (sys.modules["torch"].vmap, "torch") if is_torch else (jax.vmap, "jax")
+
     def mapped(axes: tuple[int | None, ...], args: Arguments) -> Target:
-        texts = f"jax.vmap({name}, {axes})", f"jax.vmap({twin}, {axes})"
-        over = jax.vmap(f, axes), args, order, reference and jax.vmap(reference, axes)
+        texts = f"{module}.vmap({name}, {axes})", f"{module}.vmap({twin}, {axes})"
+        over = vmap(f, axes), args, order, reference and vmap(reference, axes)
         return of_function(*over, settings._replace(where=None), texts)
 
-    return Target(
-        args,
-        parameter_names(f, len(args)),
-        lambda args: of_transform(reverse_mode, f, args, order, reference, settings.seed),
-        _reporter(partial(check_vjp, f, order=order, reference=reference), settings),
-        _call(f"check_vjp({name}, …{extras}", settings),
-        settings,
-        None if is_pytorch(f, args) else mapped,
-    )
+    def in_mode(mode: Callable[..., Subject], check: Callable[..., Report]) -> Target:
+        return Target(
+            args,
+            parameter_names(f, len(args)),
+            lambda args: of_transform(mode, f, args, order, reference, settings.seed),
+            _reporter(partial(check, f, order=order, reference=reference), settings),
+            _call(f"{check.__name__}({name}, …{extras}", settings),
+            settings,
+            varies=_varying_tensors(f) if is_torch else varies,
+        )
+
+    target = in_mode(reverse_mode, check_vjp)
+    return replace(target, mapped=mapped, forward=in_mode(forward_mode, check_jvp))
+
+
+def _varying_tensors(f: Any) -> Callable[[Any], bool]:
+    """A Python number is an option. A module's weight stays, since it knows that very tensor."""
+    modules = filter(is_module, [f, *closed_over(f).values()])
+    weights = {id(weight) for module in modules for weight in module.parameters()}
+    return lambda leaf: is_tensor(leaf) and id(leaf) not in weights
 
 
 def of_bare_pair(
@@ -78,7 +94,11 @@ def of_layer(layer: Layer, args: Arguments, settings: Settings) -> Target:
     report = _reporter(partial(check_layer, layer), settings)
     mapped = None if settings.inexact else target.mapped
     return replace(
-        target, report=report, call=_call("check_layer(layer, …", settings), mapped=mapped
+        target,
+        report=report,
+        call=_call("check_layer(layer, …", settings),
+        mapped=mapped,
+        forward=None,
     )
 
 

@@ -30,8 +30,9 @@ UNOPTIMISED = 2**18
 class Screen:
     """The function, its rule and the function in float64, as one program for one set of shapes."""
 
-    def __init__(self, compiled: Compiled) -> None:
-        self.compiled = compiled
+    def __init__(self, compiled: Compiled, eps: float) -> None:
+        """`eps` is the precision that the function has as it is run."""
+        self.compiled, self._share = compiled, slack(max(eps, compiled.eps))
         self._run, self._eps, self._outputs = _fused(compiled) or _separate(compiled)
 
     def look(
@@ -49,7 +50,7 @@ class Screen:
             return "suspect"
 
         point, step = Point(self.compiled, fixed, x, y, cotangent, self._eps), self._eps**0.4
-        share = max(slack(self.compiled.eps), self._eps**0.3 / 4)
+        share = max(self._share, self._eps**0.3 / 4)
         for leaf in inputs.leaves:
             entries = leaf.entries[point.sizes[leaf.span] > 0]
             for direction in list(probes(point, entries, hand, rng))[:2] if len(entries) else ():

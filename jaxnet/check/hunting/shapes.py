@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from jax.extend import core
 
-from jaxnet.check.hunting.values import Arrays, redrawn
+from jaxnet.check.hunting.values import Arrays, divided_length, redrawn
 from jaxnet.check.programs import jaxprs
 from jaxnet.core.programs.primitives import Jaxpr
 
@@ -51,14 +51,15 @@ def special_shapes(
     free: Sequence[Dimension],
     blocks: Sequence[int],
     accepts: Callable[[Shapes], bool],
+    broadcasts: Callable[[Shapes], bool],
     rng: np.random.Generator,
 ) -> Iterator[Shapes]:
-    """Each dimension at special sizes, single axes broadcast, and all dimensions at once."""
+    """Each dimension at special sizes, single axes broadcast, and all at once, small and large."""
     sizes = [*SIZES[:2], *(n + step for n in blocks for step in (1, -1)), *SIZES[2:]]
-    limit, seen = max(MOST_ENTRIES, 2 * _entries(shapes)), {shapes}
+    limit, seen = max(MOST_ENTRIES, 2 * entries_in(shapes)), {shapes}
 
     def fits(new: Shapes) -> bool:
-        return new not in seen and _entries(new) <= limit and accepts(new)
+        return new not in seen and entries_in(new) <= limit and accepts(new)
 
     def alone() -> Iterator[Shapes]:
         for size in sizes:
@@ -70,8 +71,12 @@ def special_shapes(
         others = sorted({size for shape in shapes for size in shape})
         for array, shape in enumerate(shapes):
             for axis, size in enumerate(shape):
-                options = others if size == 1 else [1]
-                yield from filter(fits, (resized(shapes, ((array, axis),), n) for n in options))
+                alone = ((array, axis),)
+                new = filter(
+                    fits, (resized(shapes, alone, n) for n in (others if size == 1 else [1]))
+                )
+                is_tied = size > 1 and any(alone[0] in group and len(group) > 1 for group in free)
+                yield from filter(broadcasts, new) if is_tied else new
         for array, shape in enumerate(shapes):
             yield from filter(fits, [(*shapes[:array], shape[1:], *shapes[array + 1 :])])
 
@@ -83,7 +88,14 @@ def special_shapes(
                 new = changed if fits(changed) else new
             yield from filter(fits, [new])
 
-    streams = alone(), broadcast(), together()
+    def largest() -> Iterator[Shapes]:
+        new = shapes
+        for dimension in list(free) * MOST_ENTRIES.bit_length():
+            longer = resized(new, dimension, 2 * size_of(new, dimension))
+            new = longer if entries_in(longer) <= limit else new
+        yield from filter(fits, [new])
+
+    streams = alone(), broadcast(), chain(largest(), together())
     for new in chain.from_iterable(zip_longest(streams[0], *streams)):
         if new is not None and new not in seen:
             seen.add(new)
@@ -101,15 +113,35 @@ def blocks_in(programs: Sequence[Jaxpr], shapes: Shapes) -> list[int]:
     return sorted(n for n in sizes if isinstance(n, int) and n > 2 and n % 4 == 0)[:2]
 
 
+def breaks_indices(example: Arrays, shapes: Shapes) -> bool:
+    """Whether integers would lose a meaning that the example shows them to have.
+
+    The sizes or the ends of groups must fit their axis, and one index for each row must stay one.
+    """
+    pairs = list(zip(example, shapes, strict=True))
+
+    def splits_groups(array: np.ndarray, new: tuple[int, ...]) -> bool:
+        length = divided_length(array, example)
+        is_cut = any(a.shape.count(length) > shape.count(length) for a, shape in pairs)
+        return bool(length) and (new != array.shape or is_cut)
+
+    def picks_more(array: np.ndarray, new: tuple[int, ...]) -> bool:
+        peers = [a.shape for a in example if a.ndim == array.ndim == len(new)]
+        axes = zip(array.shape, new, *peers, strict=True) if peers else ()
+        return any(old == 1 < size and max(others) > 1 for old, size, *others in axes)
+
+    return any(splits_groups(*p) or picks_more(*p) for p in pairs if p[0].dtype.kind in "iu")
+
+
 def with_shapes(example: Arrays, shapes: Shapes, rng: np.random.Generator) -> Arrays:
     """Ordinary values in other shapes."""
     pairs = zip(example, shapes, strict=True)
     return with_valid_indices(
-        [a if a.shape == s else redrawn(a, s, rng) for a, s in pairs], example
+        [a if a.shape == s else redrawn(a, s, rng) for a, s in pairs], example, example
     )
 
 
-def with_valid_indices(arrays: Arrays, before: Arrays) -> Arrays:
+def with_valid_indices(arrays: Arrays, before: Arrays, example: Arrays) -> Arrays:
     """Integers kept inside every axis that they may have indexed, since JAX would clamp them."""
     lengths = [
         (old, new)
@@ -123,7 +155,8 @@ def with_valid_indices(arrays: Arrays, before: Arrays) -> Arrays:
         limits = [new for old, new in lengths if array.max(initial=0) <= old]
         return np.where(array > 0, array % min(limits), array) if limits else array
 
-    return [valid(array) if array.dtype.kind in "iu" else array for array in arrays]
+    are_indices = (a.dtype.kind in "iu" and not divided_length(a, example) for a in example)
+    return [valid(a) if is_one else a for a, is_one in zip(arrays, are_indices, strict=True)]
 
 
 def resized(shapes: Shapes, dimension: Dimension, size: int) -> Shapes:
@@ -144,5 +177,6 @@ def shapes_of(arrays: Arrays) -> Shapes:
     return tuple(array.shape for array in arrays)
 
 
-def _entries(shapes: Shapes) -> int:
+def entries_in(shapes: Shapes) -> int:
+    """How many entries the arrays have together."""
     return sum(map(math.prod, shapes))

@@ -19,7 +19,7 @@ from jaxnet.check.hunting.shapes import (
 )
 from jaxnet.check.hunting.source import wave
 from jaxnet.check.hunting.target import Target
-from jaxnet.check.hunting.values import Arrays, Candidate
+from jaxnet.check.hunting.values import Arrays, Candidate, divided_length
 from jaxnet.core.trees import is_inexact
 
 Test = Callable[[Arrays], bool]
@@ -61,7 +61,8 @@ def fewer_special_entries(fails: Test, found: Candidate) -> Arrays:
     """Give entries their ordinary values back, in ever smaller runs."""
     arrays, tries = found.arrays, 0
     for i, ordinary in enumerate(found.ordinary):
-        runs = [np.flatnonzero(arrays[i] != ordinary)]
+        is_whole = divided_length(ordinary, found.ordinary)  # groups must go on adding up
+        runs = [] if is_whole else [np.flatnonzero(arrays[i] != ordinary)]
         while runs and tries < MOST_TRIES:
             run, tries = runs.pop(0), tries + 1
             mended = arrays[i].copy()
@@ -78,7 +79,9 @@ def shorter(target: Target, found: Candidate, dimension: Dimension) -> Candidate
 
     def at(size: int) -> Candidate | None:
         for start in _starts(found, dimension, size):
-            cut = partial(_cut, dimension=dimension, window=slice(start, start + size))
+            cut = partial(
+                _cut, example=target.example, dimension=dimension, window=slice(start, start + size)
+            )
             new = Candidate(found.kind, cut(found.arrays), cut(found.ordinary))
             if target.accepts(shapes_of(new.arrays)) and target.screen(new.arrays) == "suspect":
                 return new
@@ -158,12 +161,14 @@ def _starts(found: Candidate, dimension: Dimension, size: int) -> list[int]:
     return [max(start, 0) for start in starts]
 
 
-def _cut(arrays: Arrays, dimension: Dimension, window: slice) -> Arrays:
+def _cut(arrays: Arrays, example: Arrays, dimension: Dimension, window: slice) -> Arrays:
     def index(array: int) -> tuple[slice, ...]:
         cut = ((array, axis) in dimension and n > 1 for axis, n in enumerate(arrays[array].shape))
         return tuple(window if is_cut else slice(None) for is_cut in cut)
 
-    return with_valid_indices([np.asarray(a[index(i)]) for i, a in enumerate(arrays)], arrays)
+    return with_valid_indices(
+        [np.asarray(a[index(i)]) for i, a in enumerate(arrays)], arrays, example
+    )
 
 
 def _rationed(target: Target, found: Candidate) -> Test:

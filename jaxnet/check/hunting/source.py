@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxnet.check.access.adapters import TORCH, is_tensor
+from jaxnet.check.access.tensors import reach_of
 from jaxnet.core.trees import Tree, is_array, is_inexact
 
 
@@ -16,7 +17,16 @@ def wave(like: Any) -> Any:
 
 def source_of(args: tuple[Tree, ...]) -> str:
     """The arguments of a call, in terms of `np`, `jnp`, `jax` and `torch`."""
-    return ", ".join(repr(jax.tree.map(lambda leaf: _Text(_source(leaf)), arg)) for arg in args)
+    tensors, named = [id(a) for a in jax.tree.leaves(args) if is_tensor(a)], set[int]()
+
+    def text(leaf: Any) -> _Text:
+        if tensors.count(id(leaf)) < 2:
+            return _Text(_source(leaf))
+        name, is_new = f"same{tensors.index(id(leaf))}", id(leaf) not in named
+        named.add(id(leaf))
+        return _Text(f"({name} := {_source(leaf)})" if is_new else name)
+
+    return ", ".join(repr(jax.tree.map(text, arg)) for arg in args)
 
 
 class _Text(str):
@@ -26,15 +36,23 @@ class _Text(str):
 
 def _source(leaf: Any) -> str:
     if is_tensor(leaf):
-        array = TORCH.to_host(leaf)
-        options = f"dtype={leaf.dtype}, device='{leaf.device}', requires_grad={leaf.requires_grad}"
-        return f"torch.tensor({_values(array)}, {options})"
+        return _tensor(leaf)
     if not is_array(leaf):
         return repr(leaf)
     if jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return f"jax.random.wrap_key_data({_source(jax.random.key_data(leaf))})"
     module = "jnp" if isinstance(leaf, jax.Array) else "np"
     return f"{module}.array({_values(np.asarray(leaf))}, '{leaf.dtype}')"
+
+
+def _tensor(leaf: Any) -> str:
+    options = f"dtype={leaf.dtype}, device='{leaf.device}'"
+    if leaf.is_contiguous():
+        values = _values(TORCH.to_host(leaf))
+        return f"torch.tensor({values}, {options}, requires_grad={leaf.requires_grad})"
+    memory = _values(TORCH.to_host(leaf.detach().as_strided([reach_of(leaf)], [1])))
+    view = f"as_strided({tuple(leaf.shape)}, {leaf.stride()})"
+    return f"torch.tensor({memory}, {options}).{view}.requires_grad_({leaf.requires_grad})"
 
 
 def _values(array: Any) -> str:

@@ -60,6 +60,11 @@ def rules_in(eqns: Sequence[Equation], nested: bool = True) -> list[Equation]:
     return found
 
 
+def has_state(jaxpr: Jaxpr) -> bool:
+    """Whether it calls foreign code, which may remember earlier calls."""
+    return holds(jaxpr, Trait.RAW_BUFFERS)
+
+
 def sees_zeros(jaxpr: Jaxpr) -> bool:
     """Whether a rule in it may be told that a tangent or a cotangent is zero, in place of one."""
     rules = rules_in(jaxpr.eqns)

@@ -114,7 +114,7 @@ class _Point:
             found = first.gradients and [self._first_gradient(i) for i in leaves]
             unseen = [n for n, i in enumerate(leaves) if i in first.unseen]
             seen = (first.cotangents, found) if found else None
-            subject = replace(subject, caller=Caller(self._session, ~Habit(0), seen, unseen))
+            subject = replace(subject, caller=Caller(self._session, ~Habit.SEARCHED, seen, unseen))
         return Task(subject, self._floats(), [self._values[i] for i in self._fixed])
 
     @cached_property

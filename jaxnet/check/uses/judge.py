@@ -21,7 +21,6 @@ from jaxnet.check.uses.table import USES, Use
 from jaxnet.check.uses.trial import Changed, Seen, Trial, are_equal
 from jaxnet.check.verdicts.rooms import slack, underflow
 from jaxnet.check.verdicts.table import decide, held_to
-from jaxnet.core.programs.primitives import Trait
 
 SCALINGS, NUDGES = (-1, 0, 1, 2), 2
 """By how many roundings all of x is scaled, and how often each entry is moved by one."""
@@ -50,10 +49,10 @@ def _habits(site: Site, possible: Habit) -> Habit:
     programs = [compiled.function.jaxpr, compiled.rule and compiled.rule.jaxpr]
     if not all(programs):
         memory = Habit.MEMORY if kinds <= {NUMPY, TORCH} else Habit(0)
-        tensors = Habit.TENSORS | Habit.AUTOGRAD if kinds == {TORCH} else Habit(0)
+        tensors = Habit.TENSORS | Habit.AUTOGRAD | Habit.SEARCHED if kinds == {TORCH} else Habit(0)
         return possible & (Habit.STATE | Habit.SAVING | Habit.SUBSETS | memory | tensors)
     habits = Habit.SUBSETS if jaxprs.sees_zeros(programs[0]) else Habit(0)
-    if any(jaxprs.holds(program, Trait.RAW_BUFFERS) for program in programs):
+    if any(map(jaxprs.has_state, programs)):
         habits |= Habit.STATE | Habit.SAVING
     return possible & habits
 

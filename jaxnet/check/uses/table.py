@@ -11,9 +11,6 @@ from jaxnet.check.access.sessions import Habit
 from jaxnet.check.attempts import Refusal, scope, skip, users_code
 from jaxnet.check.uses.trial import Changed, Seen, Trial, copies, scaled
 
-REPEATS = 2
-"""How often a call is repeated as it is. Most other uses would show a race too."""
-
 Program = Callable[[Trial], Iterator[Seen | Changed]]
 
 
@@ -38,7 +35,7 @@ class Use(NamedTuple):
 
 
 def repeats(trial: Trial) -> Iterator[Seen]:
-    for _ in range(REPEATS):
+    for _ in range(trial.caller.repeats):
         yield Seen("now and then, when the same call is repeated", trial.gradient(trial.dy))
 
 
@@ -209,6 +206,19 @@ def offloading(trial: Trial) -> Iterator[Seen]:
     yield Seen("when saved tensors come back as copies, as from offloading", gradients)
 
 
+def batched_dy(trial: Trial) -> Iterator[Seen]:
+    torch = sys.modules["torch"]
+    with suppress(Refusal):  # few rules can be batched at all
+        with trial.session() as session, users_code():
+            once, leaves = session.forward(), [session.tensors[i] for i in session.leaves]
+            batch = [torch.stack([-2 * dy, dy]) for dy in once.own(trial.dy)]
+            found = torch.autograd.grad(once.outputs, leaves, batch, is_grads_batched=True)
+        gradients = [both[1].to_dense().conj().resolve_conj() for both in found]
+        yield Seen(
+            "for a batch of cotangents, as a Jacobian takes", gradients, ignored=trial.unseen
+        )
+
+
 USES = (
     Use(repeats, Habit.STATE, "Look for a race, or for memory that is never written"),
     Use(first_call, Habit.STATE, "Does autotuning leave its trial runs in the result?"),
@@ -270,6 +280,7 @@ USES = (
         "Does it cache something by a tensor's identity or address?",
         may_raise=True,
     ),
+    Use(batched_dy, Habit.AUTOGRAD | Habit.SEARCHED, "Does it write in place, or count axes?"),
 )
 """In the order in which they are tried. A leaf is blamed for the first that it fails."""
 

@@ -49,14 +49,14 @@ def disagreement(as_run: Site, wide: Site) -> str:
                 Subject(subject.reference, subject.pullback),
             )
             wide = site_in(twin.compiled(args, as_run.fixed), args, as_run.fixed, as_run.on)
-        if words := _compare(as_run, wide.y, "the function's value differs from reference's"):
+        if words := difference(as_run, wide.y, "the function's value differs from reference's"):
             return words
     if compiled.primal:
-        return _compare(as_run, as_run.value(compiled.primal), _OTHER_FORWARD)
+        return difference(as_run, as_run.value(compiled.primal), _OTHER_FORWARD)
     return ""
 
 
-def _compare(site: Site, other: Arrays, words: str) -> str:
+def difference(site: Site, other: Arrays, words: str) -> str:
     """Two implementations must share half the digits, or differ as rounding the input does."""
     on, eps = site.on, site.eps
     if [np.prod(a.shape) for a in other] != [np.prod(a.shape) for a in site.y]:
