@@ -147,3 +147,10 @@ def test_a_profiler_goes_on_afterwards():
         before = sys.getprofile()
         assert jn.audit(lambda x: Square.apply(x, 2), leaf(3))
         assert sys.getprofile() is before
+
+
+def test_a_program_sets_no_limits_to_a_weight_or_to_what_is_zero_for_now():
+    model = nn.Sequential(nn.Linear(4, 4), Gain(product(dw=2)))
+    assert blamed(model, leaf(3, 4)) == [("Product", "wrong")]
+    zeros, wrong = torch.zeros(4, requires_grad=True), product(dw=2)
+    assert blamed(lambda x: wrong(2 * x, 2 * zeros), leaf(3, 4)) == [("Product", "wrong")]

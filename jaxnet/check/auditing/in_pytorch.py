@@ -52,6 +52,7 @@ class _Seen:
         name: The rule's.
         function: It makes the call again, from `args`.
         args: Copies of its arguments, but for leaves, which a closure may know by their identity.
+        leaves: The `id` of each of those leaves.
         labels: A name for each argument.
         number: How many calls came before it.
         outer: The call whose backward pass made this one.
@@ -61,6 +62,7 @@ class _Seen:
     name: str
     function: Callable[..., Tree]
     args: tuple[Tree, ...]
+    leaves: set[int]
     labels: list[str]
     number: int
     outer: "_Seen | None"
@@ -104,14 +106,14 @@ class _Program:
         return recorder.calls
 
     def neighbours(self) -> list[list[_Seen]]:
-        """The same at a few other points, where everything that has a gradient lies nearer to 0."""
+        """The same at a few other points, where whatever has a gradient moves by about a tenth."""
         rng = np.random.default_rng(self.seed)
 
         def moved(tensor: Tensor) -> Tensor:
             if not tensor.requires_grad:
                 return tensor
-            factors = 0.9 + TORCH.uniform([tensor.detach().real], rng)[0] / 10
-            return (tensor.detach() * factors).to(tensor.dtype)
+            x, (drawn,) = tensor.detach(), TORCH.uniform([tensor.detach().real], rng)
+            return torch.where(x == 0, drawn / 10, x * (0.9 + drawn / 10)).to(x.dtype)
 
         while len(self._neighbours) < NEIGHBOURS:
             self._neighbours.append(self.record([moved(slot.tensor) for slot in self.call.slots]))
@@ -141,9 +143,13 @@ class _Rule:
     def in_context(self, call: _Seen, check: Check, rows: list[Row]) -> list[Row] | None:
         """On the plane through the operands that it gets at other points.
 
-        All there are symmetric, triangular or normalised if the program keeps them so.
+        All there are symmetric, triangular or normalised if the program keeps them so. It sets no
+        limits to its own arguments and weights.
         """
-        if not call.live or any(r.use or not np.isfinite(r.hand) for r in rows if r.fails):
+        failed = [row for row in rows if row.fails]
+        leaves = jax.tree.leaves_with_path(call.args)
+        computed = [path for path, a in leaves if is_tensor(a) and id(a) not in call.leaves]
+        if any(row.use or row.path not in computed or not np.isfinite(row.hand) for row in failed):
             return None
         try:
             others = [a[call.number] for a in self.program.neighbours() if call.number < len(a)]
@@ -155,7 +161,8 @@ class _Rule:
         except Refusal:  # what it failed alone stands
             return None
         is_sharp = found.resolution < SHARP * found.scale
-        return [replace(found, path=(), leaf="all its operands")] if is_sharp else None
+        passed = [replace(found, path=row.path, leaf=row.leaf) for row in failed]
+        return [row for row in rows if not row.fails] + passed if is_sharp else None
 
     def inside(self, call: _Seen) -> list[Rule]:
         return _rules(
@@ -244,8 +251,11 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         labels = [*parameter_names(function, len(args)), *kwargs]
         again = _replay(function, list(kwargs), [*args, *kwargs.values()])
         outer = self._in_backward[-1] if self._in_backward else None
-        kept = _kept((*args, *kwargs.values()))
-        self.calls.append(call := _Seen(name, again, kept, labels, len(self.calls), outer))
+        given = *args, *kwargs.values()
+        leaves = {id(a) for a in jax.tree.leaves(given) if is_tensor(a) and _is_known(a)}
+        self.calls.append(
+            call := _Seen(name, again, _kept(given), leaves, labels, len(self.calls), outer)
+        )
         self._open.append(call)
 
     def _leave(self, result: Any) -> None:
