@@ -154,3 +154,26 @@ def test_a_program_sets_no_limits_to_a_weight_or_to_what_is_zero_for_now():
     assert blamed(model, leaf(3, 4)) == [("Product", "wrong")]
     zeros, wrong = torch.zeros(4, requires_grad=True), product(dw=2)
     assert blamed(lambda x: wrong(2 * x, 2 * zeros), leaf(3, 4)) == [("Product", "wrong")]
+
+
+def test_a_rule_need_not_serve_frozen_weights_that_its_caller_leaves_out():
+    layer = nn.Linear(3, 3)
+
+    def backward(ctx, dy):
+        with torch.enable_grad():
+            x = ctx.saved_tensors[0].detach().requires_grad_()
+            return torch.autograd.grad(layer(x), [x, *layer.parameters()], dy)
+
+    adjoint = rule(lambda ctx, x, *weights: layer(x), backward)
+    found = jn.audit(lambda x: adjoint(x, *layer.parameters()), leaf(2, 3))
+    assert [row.leaf for row in found.rows] == ["args[0]", "weight", "bias"]
+
+
+@pytest.mark.parametrize(("second", "verdict"), [(0.5, "inconclusive"), (1, "wrong")])
+def test_calls_that_are_right_only_together_are_not_called_wrong(second, verdict):
+    scaled = rule(
+        lambda ctx, x, k: (setattr(ctx, "k", k), 1 * x)[1], lambda ctx, dy: (ctx.k * dy, None)
+    )
+    assert (
+        jn.audit(lambda x: scaled(scaled(x, 2), second), leaf(3), raises=False).verdict == verdict
+    )

@@ -273,3 +273,14 @@ def test_a_cast_to_float32_does_not_keep_a_model_from_float64():
 
 def test_a_faint_gradient_is_not_taken_for_zero():
     assert faint_branch(2, wide=False).verdict != "ok"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_argument_goes_by_its_values(layout):
+    a = leaf(3, 4).detach().relu().to_sparse(layout=layout).requires_grad_()
+    doubled = rule(
+        lambda ctx, a: a.to_dense(), lambda ctx, dy: (2 * dy).sparse_mask(*ctx.saved_tensors)
+    )
+    assert verdicts(report(lambda a, x: a.to_dense() @ x, a, leaf(4))) == {"a": "ok", "x": "ok"}
+    assert "2 times" in report(doubled, a).rows[0].hint

@@ -80,6 +80,7 @@ class Caller(NamedTuple):
         unseen: The leaves that get their gradient only by way of another's, and so lose it when
             that one is frozen, as the weights in a reversible network do.
         repeats: How often to repeat the same call. Most other uses would show a race too.
+        is_guarded: Whether a program stands before the rule, and may spare it what it refuses.
     """
 
     session: Callable[[Tree, Tree], AbstractContextManager[Session]]
@@ -87,3 +88,4 @@ class Caller(NamedTuple):
     first: tuple[Arrays, Arrays] | None = None
     unseen: Collection[int] = ()
     repeats: int = 2
+    is_guarded: bool = False

@@ -13,7 +13,7 @@ from jax.tree_util import SequenceKey
 from jaxnet.check.access.compiled import Function, Subject, Task
 from jaxnet.check.access.pullbacks import forward_mode, reverse_mode
 from jaxnet.check.attempts import Refusal
-from jaxnet.check.auditing.rules import Check, Found, Rule
+from jaxnet.check.auditing.rules import Check, Found, Rule, fails
 from jaxnet.check.programs import calls, jaxprs
 from jaxnet.check.programs.tape import Place, Step, Tape, Value, jaxpr_of_call
 from jaxnet.check.reports.report import Row
@@ -66,9 +66,10 @@ class _Rule:
         if not (all_finite(call.gradients) and (found := calls.in_context(call, self.tape))):
             return None
         try:
-            return _by_first_mode(call, check, _modes(found[0]), *found[1:]) if found[1] else []
+            again = _by_first_mode(call, check, _modes(found[0]), *found[1:]) if found[1] else []
         except Refusal:  # what it failed alone stands
             return None
+        return None if fails(again) else again
 
     def inside(self, call: Step) -> list[Rule]:
         rule, operands = call.equation, [replace(value, cotangent=None) for value in call.operands]

@@ -33,6 +33,13 @@ NEIGHBOURS = 4
 SHARP = 1e-4
 """A pass along those few directions overrules a fault only if it is at least this fine."""
 
+WHOLE = 2**15
+"""A program with up to so many entries to differentiate is checked whole, if a rule fails alone."""
+
+_ONLY_TOGETHER = (
+    "it fails alone, yet the program's gradient is right as a whole. Its calls may work only "
+    "together, as those of a reversible network do, or its share may be too small to show"
+)
 _APPLY = inspect.unwrap(torch.autograd.Function.apply.__func__).__code__
 _NUMBERS = bool, int, str, type(None)
 
@@ -93,17 +100,26 @@ class _Seen:
 class _Program:
     call: Call
     seed: int
+    _whole: list[Row] = field(default_factory=list)
     _neighbours: list[list[_Seen]] = field(default_factory=list)
 
     def record(self, values: Sequence[Tensor] = ()) -> list[_Seen]:
         """Every call of a rule, in one forward and one backward pass."""
         with self.call.session(values) as session, users_code(), uncompiled():
-            recorder = _Recorder()
+            recorder = _Recorder({id(s.tensor): s.name for s in self.call.slots if s.is_lent})
             with recorder.watching():
                 once = session.forward()
                 once.send(cotangents_for(once.outputs, self.seed))
             session.rewind()  # a kernel may have written over the leaves that the calls keep
         return recorder.calls
+
+    def is_right(self, check: Check) -> bool:
+        """Whether its gradient is sharply right as a whole, if it is small enough to ask."""
+        live = [slot.tensor for slot in self.call.slots if slot.tensor.requires_grad]
+        if not self._whole and sum(a.numel() for a in live) <= WHOLE:
+            tasks = tasks_for(self.call.f, self.call.args, None, self.seed)
+            self._whole.extend(row for task in tasks for row in check(task.but(caller=None), None))
+        return bool(self._whole) and all(map(_is_sharp, self._whole))
 
     def neighbours(self) -> list[list[_Seen]]:
         """The same at a few other points, where whatever has a gradient moves by about a tenth."""
@@ -136,11 +152,24 @@ class _Rule:
 
     def alone(self, call: _Seen, check: Check) -> list[Row]:
         tasks = tasks_for(call.function, call.args, None, self.program.seed, is_replay=True)
-        named = [task.but(names=call.labels) for task in tasks]
+        named = [
+            task.but(names=call.labels, caller=caller and caller._replace(is_guarded=True))
+            for task in tasks
+            for caller in [task.subject.caller]
+        ]
         rows = [row for task in named for row in check(task, call.received(task))]
         return [replace(r, leaf=label_of(call.labels, r.path)) if r.path else r for r in rows]
 
     def in_context(self, call: _Seen, check: Check, rows: list[Row]) -> list[Row] | None:
+        if (found := self._on_its_plane(call, check, rows)) is not None:
+            return found
+        # The blocks of a reversible network hand each other values in place of gradients.
+        is_passing_on = any(a is not call and a.name == call.name for a in self.everything)
+        if is_passing_on and not any(row.use for row in rows) and self.program.is_right(check):
+            return [Row("inconclusive", self.name, hint=_ONLY_TOGETHER)]
+        return None
+
+    def _on_its_plane(self, call: _Seen, check: Check, rows: list[Row]) -> list[Row] | None:
         """On the plane through the operands that it gets at other points.
 
         All there are symmetric, triangular or normalised if the program keeps them so. It sets no
@@ -160,9 +189,8 @@ class _Rule:
             (found,) = check(task.but(caller=None), call.received(task))
         except Refusal:  # what it failed alone stands
             return None
-        is_sharp = found.resolution < SHARP * found.scale
         passed = [replace(found, path=row.path, leaf=row.leaf) for row in failed]
-        return [row for row in rows if not row.fails] + passed if is_sharp else None
+        return [row for row in rows if not row.fails] + passed if _is_sharp(found) else None
 
     def inside(self, call: _Seen) -> list[Rule]:
         return _rules(
@@ -176,6 +204,10 @@ def _rules(calls: list[_Seen], program: _Program, everything: Sequence[_Seen] = 
         if call.is_reached:
             groups.setdefault(call.wiring, []).append(call)
     return [_Rule(group, program, list(everything or calls)) for group in groups.values()]
+
+
+def _is_sharp(row: Row) -> bool:
+    return not row.fails and row.resolution < SHARP * row.scale
 
 
 def _on_plane(call: _Seen, others: list[_Seen]) -> Callable[[Tensor], Tree]:
@@ -203,8 +235,9 @@ def _on_plane(call: _Seen, others: list[_Seen]) -> Callable[[Tensor], Tree]:
 class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Sees operators as a mode does. No hook shows a `Function`, so Python's profiler is asked."""
 
-    def __init__(self) -> None:
+    def __init__(self, weights: dict[int, str]) -> None:
         super().__init__()
+        self._weights = weights
         self.calls: list[_Seen] = []
         self._open: list[_Seen | None] = []
         self._in_backward: list[_Seen] = []
@@ -248,7 +281,9 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if not name or any(self._open) or not torch.is_grad_enabled():
             self._open.append(None)
             return
-        labels = [*parameter_names(function, len(args)), *kwargs]
+        pairs = zip(parameter_names(function, len(args)), args, strict=True)
+        labels = [self._weights.get(id(a), n) if n.startswith("args[") else n for n, a in pairs]
+        labels += kwargs
         again = _replay(function, list(kwargs), [*args, *kwargs.values()])
         outer = self._in_backward[-1] if self._in_backward else None
         given = *args, *kwargs.values()

@@ -40,7 +40,7 @@ class Rule(Protocol):
         """The rows of a call on its own."""
 
     def in_context(self, call: Any, check: Check, rows: list[Row]) -> list[Row] | None:
-        """The rows of a call that failed alone, within the limits that its program sets it."""
+        """Other rows for a call that failed alone, if its place in the program excuses it."""
 
     def inside(self, call: Any) -> list["Rule"]:
         """The rules that a call makes use of."""
@@ -105,7 +105,7 @@ class Auditor:
             again = rule.in_context(call, checked, rows) if fails(rows) else None
         except Refusal as refusal:  # One rule that cannot run must not hide the others.
             return [Row("inconclusive", rule.name, hint=f"the rule could not be run ({refusal})")]
-        if again is not None and not fails(again):
+        if again is not None:
             rows = [replace(row, hint=row.hint or _IN_CONTEXT) for row in again]
         # An operand that rightly gets no gradient at all is not worth a row beside the others.
         return [row for row in rows if row.verdict != "ok" or row.scale] or rows

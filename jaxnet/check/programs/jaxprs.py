@@ -68,7 +68,7 @@ def has_state(jaxpr: Jaxpr) -> bool:
 def sees_zeros(jaxpr: Jaxpr) -> bool:
     """Whether a rule in it may be told that a tangent or a cotangent is zero, in place of one."""
     rules = rules_in(jaxpr.eqns)
-    return any(rule.params.get("symbolic_zeros") or has(rule, Trait.PYTHON) for rule in rules)
+    return any(parts.takes_symbolic_zeros(rule) or has(rule, Trait.PYTHON) for rule in rules)
 
 
 def differentiates(jaxpr: Jaxpr) -> bool:

@@ -1,7 +1,6 @@
 """Running PyTorch code as training does, on private copies of all that it can change."""
 
 import sys
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -219,9 +218,7 @@ def backward(
     edge = torch.autograd.graph.get_gradient_edge
     pairs = [(edge(y), dy) for y, dy in zip(outputs, cotangents, strict=True) if y.requires_grad]
     if pairs and ends != []:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Using backward.. with create_graph")
-            torch.autograd.backward(*zip(*pairs, strict=True), inputs=ends, **options)
+        torch.autograd.backward(*zip(*pairs, strict=True), inputs=ends, **options)
 
 
 def uncompiled() -> AbstractContextManager[Any]:

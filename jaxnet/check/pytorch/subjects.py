@@ -17,6 +17,7 @@ from jaxnet.check.access.compiled import Subject, Task, require_few_entries
 from jaxnet.check.access.sessions import Caller, Habit
 from jaxnet.check.access.tensors import copied, opened
 from jaxnet.check.attempts import Refusal, note, skip
+from jaxnet.check.pytorch import sparse
 from jaxnet.check.pytorch.calls import Call, Session
 from jaxnet.check.pytorch.first import First, first_call
 from jaxnet.check.pytorch.loans import Tensor
@@ -41,6 +42,10 @@ def tasks_for(
 
     `is_replay` is that of `first_call`.
     """
+    names = parameter_names(f, len(args))
+    if any(map(sparse.is_sparse, jax.tree.leaves(args))):
+        f, reference = sparse.on_values(f, args), reference and sparse.on_values(reference, args)
+        args = sparse.values_of(args)
     if forward and not any(is_tensor(a) and a.requires_grad for a in jax.tree.leaves(args)):
         args = jax.tree.map(_wanting_gradient, args)
     first = first_call(f, args, seed, is_replay=is_replay, differentiates=not forward)
@@ -49,7 +54,6 @@ def tasks_for(
     tasks = list(_tasks(first, twin, forward))
     if weight and any(first.outputs.values()):
         tasks += _of_second_order(first, twin, seed, forward, weight)
-    names = parameter_names(f, len(args))
     return [task.but(names=names) for task in tasks]
 
 

@@ -83,7 +83,7 @@ class _Judge:
                     if leaf.number not in seen.ignored and (row := self._fault(leaf, seen)):
                         self.rows[leaf] = replace(row, hint=f"{hint}. {accept}", use=use.name)
         except Refusal as refusal:
-            if use.may_raise:
+            if use.may_raise or (use.needs == Habit.SUBSETS and self.trial.caller.is_guarded):
                 skip(f"the use {use.name}", refusal)
             else:
                 hint = f"the rule raised in the use {use.name}: {refusal}. {accept}"

@@ -1,5 +1,6 @@
 """What a use has to work with, and what it reports."""
 
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -73,7 +74,13 @@ class Trial:
     def session(self) -> Iterator[Any]:
         """A `Session` at the point. Uses that need autograd call more methods of PyTorch's."""
         floats = self.site.compiled.tree(self.site.arguments())
-        with settings(wide=False), afresh(), self.caller.session(floats, self.site.fixed) as opened:
+        quiet = warnings.catch_warnings(action="ignore")  # the user did not ask for these calls
+        with (
+            quiet,
+            settings(wide=False),
+            afresh(),
+            self.caller.session(floats, self.site.fixed) as opened,
+        ):
             yield opened
 
     def gradient(self, dy: Arrays) -> Arrays:

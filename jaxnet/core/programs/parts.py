@@ -108,6 +108,11 @@ def chooses_platform(equation: Equation) -> bool:
     return bool(equation.params.get("branches_platforms"))
 
 
+def takes_symbolic_zeros(rule: Equation) -> bool:
+    """Whether a custom rule has asked to be told of zeros."""
+    return bool(rule.params.get("symbolic_zeros"))
+
+
 def mantissa_bits(equation: Equation) -> int | None:
     """What a `reduce_precision` keeps."""
     return equation.params["mantissa_bits"] if equation.primitive is p.reduce_precision_p else None
