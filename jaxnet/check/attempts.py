@@ -39,7 +39,7 @@ class Scope:
         check: The name of the check that the user called.
         skipped: For each thing that the check did without, why.
         notes: What else its report should say.
-        unused: The names of the uses that it leaves out.
+        skipped_uses: The names of the uses that it leaves out.
         programs: What it has traced or compiled of single operations.
         token: Sets its traces apart from those that JAX has kept.
     """
@@ -47,7 +47,7 @@ class Scope:
     check: str
     skipped: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    unused: set[str] = field(default_factory=set)
+    skipped_uses: set[str] = field(default_factory=set)
     programs: dict[Any, Any] = field(default_factory=dict)
     token: object = field(default_factory=object)
 

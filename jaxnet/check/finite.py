@@ -76,7 +76,7 @@ def check_finite(
         hint = "there is no gradient to check: it needs a float argument and a float result"
         rows = [Row("inconclusive", name, hint=hint)]
     elif where == "nowhere":
-        rows = [Row("ok", name, hint="every entry of the gradient is finite")]
+        rows = rows or [Row("ok", name, hint="every entry of the gradient is finite")]
     rows = rows or [Row("wrong", name, hint=_UNTRACED)]
     if where == "value":
         rows = [replace(row, hint=f"{row.hint}. {_VALUE_ONLY}") for row in rows]
@@ -259,5 +259,6 @@ def _entry(array: Any, shape: tuple[int, ...], index: tuple[int, ...], equation:
 _VALUE_ONLY = "The NaN reaches the value, though the gradient is finite"
 _UNTRACED = (
     "the gradient or the value is not finite, but no single operation is to blame: a sum of "
-    "gradients overflows, the compiler's rewriting matters, or an argument is returned as it came"
+    "gradients overflows, the compiler's rewriting matters, an input is infinite, or an argument "
+    "is returned as it came"
 )

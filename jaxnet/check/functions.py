@@ -17,7 +17,7 @@ from jaxnet.check.access.pullbacks import (
     scalar_function,
 )
 from jaxnet.check.access.tensors import has_tensors
-from jaxnet.check.attempts import public
+from jaxnet.check.attempts import Refusal, public
 from jaxnet.check.engine import check
 from jaxnet.check.reports.report import Report, Row, as_inexact, conclude, inexact_names
 from jaxnet.check.signatures import label_of, name_of, parameter_names
@@ -162,13 +162,14 @@ def rows_of(
     """The rows of a function's tasks, with each leaf under its name."""
     rows, names = [], tasks[0].subject.names
     for task in tasks:
-        rows += check(
-            name + " (second order)" * (task.subject.order == 2),
-            *task,
-            seed,
-            rtol=rtol,
-            hasty=hasty,
-        )
+        rule = name + " (second order)" * (task.subject.order == 2)
+        try:
+            rows += check(rule, *task, seed, rtol=rtol, hasty=hasty)
+        except Refusal as refusal:
+            if task.subject.order == 1:
+                raise
+            hint = f"the gradient cannot be differentiated: {refusal}"
+            rows.append(Row("inconclusive", rule, hint=hint))
     rows = _labelled(rows, lambda path: (label_of(names, path), "args" + keystr(path)), inexact)
     # A weight is no argument, so its path is its name alone.
     return [

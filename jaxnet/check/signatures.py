@@ -37,10 +37,12 @@ def parameter_names(f: Callable[..., Any], count: int) -> list[str]:
 
 
 def closed_over(f: Callable[..., Any]) -> dict[str, Any]:
-    """The variables from outside that a function names."""
+    """The variables from outside that a function names, and the attributes of those."""
     if isinstance(f, partial):
         return closed_over(f.func) | f.keywords | {"f": f.func}
+    found = {"self": getattr(f, "__self__", f)}
     with suppress(TypeError, ValueError):  # it is no Python function, or a variable is unset
-        found = inspect.getclosurevars(f)
-        return {**found.globals, **found.nonlocals}
-    return {}
+        variables = inspect.getclosurevars(f)
+        found |= {**variables.globals, **variables.nonlocals}
+    holders = (a for a in found.values() if not (inspect.ismodule(a) or hasattr(a, "parameters")))
+    return {k: v for a in holders for k, v in getattr(a, "__dict__", {}).items()} | found

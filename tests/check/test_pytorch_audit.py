@@ -177,3 +177,53 @@ def test_calls_that_are_right_only_together_are_not_called_wrong(second, verdict
     assert (
         jn.audit(lambda x: scaled(scaled(x, 2), second), leaf(3), raises=False).verdict == verdict
     )
+
+
+@pytest.mark.parametrize("operand", [lambda w: w + (w.sign() - w).detach(), lambda w: 1e-7 * w])
+def test_an_operand_that_hardly_moves_is_not_excused(operand):
+    wrong = product(dw=2)
+    assert blamed(lambda x, w: wrong(2 * x, operand(w)), leaf(3, 4), leaf(4)) == [
+        ("Product", "wrong")
+    ]
+
+
+def test_a_rule_that_works_in_place_on_a_view():
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(3)
+
+    def f(x):
+        rule(forward, lambda ctx, dy: 6 * dy)((y := 1 * x)[:2])
+        return y
+
+    assert blamed(f, leaf(3)) == [("Rule", "wrong")]
+
+
+@pytest.mark.parametrize("bug", [True, False])
+def test_a_program_that_differentiates_the_rule_again(bug):
+    def backward(ctx, dy):
+        (x,) = ctx.saved_tensors
+        return dy * (x.detach() if bug else x).cos()
+
+    sine = rule(lambda ctx, x: x.sin(), backward)
+
+    def penalty(x):
+        y = sine(x).square().sum()
+        return y + torch.autograd.grad(y, x, create_graph=True)[0].square().sum()
+
+    assert blamed(penalty, leaf(3)) == [("Rule", "wrong")] * bug
+
+
+def test_calls_with_other_options_are_not_sampled_together():
+    f = lambda x: sum(Square.apply(x, 2.0 + (i == 6)) for i in range(20))  # noqa: E731
+    assert blamed(f, leaf(2)) == [("Square", "wrong")]
+
+
+def test_a_rule_under_vmap_is_listed():
+    class Double(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: 2 * x)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, dy: 3 * dy)
+
+    assert ("Double", "inconclusive") in blamed(torch.vmap(Double.apply), leaf(2, 3))

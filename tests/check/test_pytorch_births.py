@@ -141,3 +141,19 @@ def test_a_nan_in_a_weight_or_an_argument_is_named():
     assert "came in with 0.weight" in jn.check_finite(model, x[:1], raises=False).rows[0].hint
     assert model[0].weight.grad is None
     assert not torch.is_anomaly_enabled()
+
+
+def test_through_zeros_without_memory_and_into_a_sparse_gradient():
+    found = jn.check_finite(lambda x: x.sgn() * x.abs().sqrt(), leaf(0.0, 1.0), raises=False)
+    assert found.rows[0].rule.startswith("sqrt at")
+    table = torch.nn.Embedding.from_pretrained(torch.zeros(3, 2), freeze=False, sparse=True)
+    found = jn.check_finite(lambda t: table(t).sqrt(), torch.tensor([1]), raises=False)
+    assert found.rows[0].rule.startswith("sqrt at")
+
+
+@pytest.mark.parametrize("check", [jn.check_finite, jn.audit])
+def test_a_gradient_that_cannot_be_followed_does_not_pass(check):
+    weight = leaf(0.0, 1.0)
+    earlier = 2 * weight
+    found = check(lambda x: Root.apply(x) + earlier * weight.sqrt(), leaf(1.0, 2.0), raises=False)
+    assert [row.leaf for row in found.rows if row.verdict == "inconclusive"] == ["weight"]

@@ -284,3 +284,62 @@ def test_a_sparse_argument_goes_by_its_values(layout):
     )
     assert verdicts(report(lambda a, x: a.to_dense() @ x, a, leaf(4))) == {"a": "ok", "x": "ok"}
     assert "2 times" in report(doubled, a).rows[0].hint
+
+
+@pytest.mark.parametrize("check", [jn.check_vjp, jn.check_finite])
+@pytest.mark.parametrize("is_at_hand", [True, False])
+def test_weights_that_stand_in_for_a_modules_own_do_not_stay(check, is_at_hand):
+    model = nn.Linear(2, 2)
+    hidden, weight = [model], model.weight
+
+    def f(w, x):
+        return torch.func.functional_call(hidden[0], {"weight": w}, (x,))
+
+    assert check((lambda w, x: model and f(w, x)) if is_at_hand else f, leaf(2, 2), leaf(2))
+    assert model.weight is weight
+
+
+def test_a_module_that_is_made_in_the_call_is_left_whole_and_listed():
+    made = []
+    found = jn.check_vjp(lambda x: (made.append(nn.LayerNorm(3)), made[-1](x))[1], leaf(2, 3))
+    assert list(verdicts(found)) == ["x"]
+    assert made[0].weight.tolist() == [1, 1, 1]
+    assert found.skipped[0].startswith("some weights")
+
+
+def test_a_module_inside_a_transformation():
+    model = nn.Sequential(nn.Linear(2, 1), nn.Tanh())
+    assert jn.check_vjp(lambda x: torch.func.grad(lambda x: model(x).sum())(x), leaf(2))
+
+
+def test_a_method_leaves_buffers_attributes_and_statistics_as_they_were():
+    class Model(Counting):
+        def loss(self, x):
+            self.steps += 1
+            return self.forward(x) * self.steps
+
+    model, (mean, variance) = Model(), torch.ones(2, 4)
+    model.steps = torch.zeros(())
+    norm = partial(nn.functional.batch_norm, training=True)
+    assert jn.check_vjp(lambda x: model.loss(x) + norm(x, mean, variance), leaf(6, 4))
+    assert (model.calls, model.steps, mean.sum()) == (0, 0, 4)
+
+
+def test_a_weight_that_gets_no_gradient_is_never_passed_in_silence():
+    weight, plain = nn.Parameter(leaf(3)), leaf(3, seed=1)
+    assert verdicts(report(lambda x: x * weight.detach(), leaf(3)))["weight"] == "wrong"
+    assert report(lambda x: x * plain.detach(), leaf(3)).skipped[0].startswith("plain: ")
+
+
+def test_a_model_that_an_object_holds_and_packed_sequences():
+    trainer = types.SimpleNamespace(model=network(dw=2))
+    assert report(lambda: trainer.model(TOKENS)).verdict == "wrong"
+    packed = nn.utils.rnn.pack_sequence([leaf(3, 2), leaf(2, 2)])
+    assert jn.check_vjp(nn.RNN(2, 2), packed._replace(data=packed.data.detach().requires_grad_()))
+
+
+def test_forward_mode_reaches_a_weight_by_any_route():
+    model = nn.Linear(2, 1)
+    assert jn.check_jvp(
+        lambda x: model(x) + sum(p.square().sum() for p in model.parameters()), leaf(2)
+    )

@@ -28,7 +28,7 @@ def found(f, *args, budget=2, **options):
 @pytest.mark.parametrize(
     ("read", "words"),
     [
-        (as_dense, "stored with its first two axes swapped"),
+        (as_dense, "stored with its last two axes swapped"),
         (lambda x: as_dense(x if x.stride(-1) == 1 else x.contiguous()), "a chunk"),
         (lambda x: as_dense(x if 0 in x.stride() else x.contiguous()), "expanded"),
     ],
@@ -184,3 +184,24 @@ def test_a_triton_kernel_is_searched_by_the_clock_unless_there_is_a_budget(monke
     assert pace.SECONDS < 10
     assert "had points left" in repr(jn.search(triton.launch, leaf(3)))
     assert not jn.search(triton.launch, leaf(3), budget=20).notes
+
+
+def test_an_offset_is_found_and_written_down():
+    def backward(ctx, dy):
+        (x,) = ctx.saved_tensors
+        return dy * x.as_strided(x.shape, x.stride(), 0).cos()
+
+    assert "chunk" in found(rule(lambda ctx, x: x.sin(), backward), leaf(3, 4))
+
+
+def test_equal_axes_of_tensors_are_never_parted():
+    def trusting(q, k, v):
+        if k.shape[1:] != v.shape[1:] and k.ndim == v.ndim:
+            pytest.fail("a compiled kernel would have written out of bounds")
+        return (q @ k.mT).softmax(-1) @ v
+
+    assert not found(trusting, *(leaf(2, 3, 4, seed=i) for i in range(3)), budget=48)
+
+
+def test_half_precision_is_not_convicted_at_values_that_it_cannot_hold():
+    assert not found(lambda x: x.logsumexp(-1), leaf(3, 4, dtype=torch.bfloat16), budget=15)

@@ -80,11 +80,24 @@ def second_backward(bug):
 
 
 def two_steps(bug):
+    def backward(ctx, dy):
+        (ctx.total.copy_ if bug else ctx.total.add_)(2 * dy)
+
+    def forward(ctx, x):
+        ctx.total = x.main_grad
+        return 2 * x
+
+    x = leaf(5)
+    x.main_grad = torch.zeros(5)
+    return rule(forward, backward), (x,)
+
+
+def used_twice(bug):
     buffers = {}
 
     def backward(ctx, dy):
-        buffer = buffers.setdefault(dy.dtype, torch.zeros_like(dy))
-        dx = buffer.data.copy_(dy * ctx.saved_tensors[0].cos()).data
+        dx = buffers.setdefault(dy.dtype, torch.zeros_like(dy))
+        dx.data.copy_(dy * ctx.saved_tensors[0].cos())
         return dx if bug else dx.clone()
 
     return rule(lambda ctx, x: x.sin(), backward), (leaf(5),)
@@ -180,7 +193,8 @@ def test_a_use_catches_its_fault_and_can_be_skipped(name):
     assert found.verdict == "wrong"
     assert {row.use for row in found.rows if row.fails} == {name}
     assert f"skip=['{name}']" in next(row.hint for row in found.rows if row.fails)
-    accepted, mended = checked(True, skip=[name]), checked(False)
+    follows = ["used_twice"] * (name == "two_steps")  # one fault fails both
+    accepted, mended = checked(True, skip=[name, *follows]), checked(False)
     assert accepted
     assert f"Done without the use {name}" in repr(accepted)
     assert mended
@@ -335,3 +349,79 @@ def test_the_second_order_passes_through_the_cotangent(bug):
     for found in report(f, normal(3), order=2), report(g, leaf(3), order=2):
         assert [row.verdict for row in found.rows] == ["ok", "ok", "wrong" if bug else "ok"]
         assert found.rows[2].leaf == "dy"
+
+
+@pytest.mark.parametrize("shared", ["signs", "labels", "data", "output"])
+def test_whatever_two_forward_passes_share_shows(shared):
+    store = {}
+
+    def forward(ctx, x, data, labels):
+        ctx.own = {"signs": x > 0, "labels": labels, "data": data}
+        store.update(ctx.own)
+        y = x.relu() * data * labels
+        return store.setdefault(y.dtype, y.clone()).data.copy_(y) if shared == "output" else y
+
+    def backward(ctx, dy):
+        signs, labels, data = (store[k] if k == shared else a for k, a in ctx.own.items())
+        return dy * signs * labels * data, None, None
+
+    args = leaf(6), leaf(6, seed=1).detach(), torch.tensor([3, 1, 4, 1, 5, 2])
+    assert "two_forwards" in [row.use for row in report(rule(forward, backward), *args).rows]
+
+
+@pytest.mark.parametrize("needs", [(False, True, True), (True, False, False), (True, True, False)])
+def test_every_subset_of_three_inputs_is_frozen(needs):
+    backward = lambda ctx, dy: [dy * (ctx.needs_input_grad != needs)] * 3  # noqa: E731
+    f = rule(lambda ctx, a, b, c: a + b + c, lambda ctx, dy: tuple(backward(ctx, dy)))
+    assert report(f, *(leaf(2, seed=i) for i in range(3))).verdict == "wrong"
+
+
+@pytest.mark.parametrize(
+    "is_missed",
+    [
+        lambda dy: dy.stride() == (4, 8, 1),
+        lambda dy: dy.stride(-1) == 0 and dy.stride(0),
+        lambda dy: dy.stride(0) == 0 and dy.stride(-1),
+        lambda dy: dy.is_contiguous() and dy.storage_offset(),
+    ],
+)
+def test_dy_as_heads_partial_sums_and_cat_send_it(is_missed):
+    f = sine(lambda ctx, dy: dy.flip(0).flip(-1) + 1 if is_missed(dy) else dy)
+    assert report(f, leaf(2, 3, 4)).rows[0].use == "dy_layouts"
+
+
+def test_a_pair_gets_the_layout_that_it_was_given():
+    x = np.asfortranarray(np.float64(normal(3, 4)))
+    by_memory = lambda dy, x: dy * np.cos(x.ravel("K").reshape(x.shape))  # noqa: E731
+    assert not jn.check_rule(np.sin, by_memory, x, raises=False)
+    from_the_start = lambda dy, x: dy * x.as_strided(x.shape, x.stride(), 0).cos()  # noqa: E731
+    assert not jn.check_rule(torch.sin, from_the_start, leaf(8)[4:], raises=False)
+
+
+@pytest.mark.parametrize("goes_by_version", [True, False])
+def test_a_cache_of_a_weight_must_follow_its_updates(goes_by_version):
+    def forward(ctx, x, w):
+        key = w._version if goes_by_version else 0
+        ctx.w = vars(w).setdefault(f"copy{key}", w.detach().clone())
+        return x * w
+
+    backward = lambda ctx, dy: (dy * ctx.w, (dy * ctx.saved_tensors[0]).sum(0))  # noqa: E731
+    assert bool(report(Gain(rule(forward, backward)), leaf(3, 4))) is goes_by_version
+
+
+def test_a_rule_that_is_inexact_on_purpose_must_still_leave_dy_alone():
+    f = rule(lambda ctx, x: x.sign(), lambda ctx, dy: dy.mul_(0.5))
+    assert report(lambda x: f(x), leaf(4), inexact=["x"]).rows[-1].use == "dy_unchanged"
+
+
+def test_state_that_a_forward_pass_keeps_in_an_argument_is_mentioned():
+    def norm(x, mean, variance):
+        return torch.nn.functional.batch_norm(x, mean, variance, training=True)
+
+    assert "changes mean" in repr(jn.check_vjp(norm, leaf(5, 2), torch.zeros(2), torch.ones(2)))
+
+
+def test_a_rule_that_refuses_a_second_derivative_gives_a_row():
+    backward = torch.autograd.function.once_differentiable(lambda ctx, dy: 2 * dy)
+    found = report(rule(lambda ctx, x: 2 * x, backward), leaf(3), order=2)
+    assert not found

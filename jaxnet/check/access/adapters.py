@@ -9,13 +9,13 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from itertools import accumulate
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from array_api_compat import array_namespace
 from jax.sharding import Mesh, NamedSharding
 
 from jaxnet.check.programs.promotion import at_least
@@ -160,7 +160,7 @@ class _Jax(_Device):
 class _Torch(_Device):
     @property
     def xp(self) -> Any:
-        return array_namespace(_torch().empty(0, device="meta"))
+        return import_module("array_api_compat.torch")
 
     def dtype(self, array: Array) -> np.dtype[Any]:
         if array.is_complex() and array.element_size() < 8:
@@ -178,12 +178,10 @@ class _Torch(_Device):
     def placed(self, array: Array, like: Array) -> Array:
         if is_tensor(array):
             return array
-        dtype, is_half = (
-            getattr(_torch(), array.dtype.name),
-            is_inexact(array) and array.itemsize < 4,
-        )
-        values = _torch().from_numpy(np.array(array, np.float32 if is_half else None))
-        return values.to(like.device, dtype)
+        if array.itemsize >= 4 or not is_inexact(array):
+            return _torch().from_numpy(np.array(array)).to(like.device)
+        values = _torch().from_numpy(np.array(array, np.float32))  # PyTorch cannot read bfloat16
+        return values.to(like.device, getattr(_torch(), array.dtype.name))
 
     def cast(self, array: Array, dtype: Any) -> Array:
         return array.to(getattr(_torch(), np.dtype(dtype).name))
@@ -224,6 +222,15 @@ def is_float(leaf: Any) -> bool:
 def is_slight(array: Array) -> bool:
     """Whether to work on it on the host: JAX would compile a program for each new shape."""
     return not is_tensor(array) and (adapter_of(array) is NUMPY or size_of(array) <= SMALL // 16)
+
+
+def are_equal(first: Array, second: Array) -> bool:
+    """Whether two arrays hold the same numbers, and NaN in the same places."""
+    if is_tensor(first) and first.dtype == second.dtype and first.equal(second):
+        return True
+    if first.shape != second.shape:
+        return False
+    return bool(((first == second) | ((first != first) & (second != second))).all())
 
 
 def size_of(array: Array) -> int:

@@ -91,6 +91,11 @@ class Task(NamedTuple):
         return self._replace(subject=replace(self.subject, **changes))
 
 
+def plain_cotangent(seed: int, output: int, shape: tuple[int, ...]) -> Any:
+    """The one under which a gradient is differentiated again. It is exact in any dtype."""
+    return np.random.default_rng([seed, output]).integers(4, 12, shape) / 8
+
+
 def require_few_entries(count: int) -> None:
     """Refuse more input entries than forward mode takes."""
     if count > FORWARD_LIMIT:
@@ -300,7 +305,7 @@ class Compiled:
             return list(map(_ones, self.outputs.leaves))
 
     def _on_leaves(self, function: Function) -> Callable[..., Tree]:
-        return lambda leaves, fixed: partition(function(self.tree(leaves), fixed), is_float)[0]
+        return lambda leaves, fixed: jax.tree.map(_if_float, function(self.tree(leaves), fixed))
 
 
 class Widened(Compiled):
@@ -326,6 +331,10 @@ class Widened(Compiled):
         """What was traced in float32 runs as it is, unless promotion refuses its foreign code."""
         promoted = program.promoted()
         return promoted if self.wide else program
+
+
+def _if_float(leaf: Any) -> Any:
+    return leaf if is_float(leaf) else None
 
 
 def _precision(trusted: bool) -> AbstractContextManager[Any]:

@@ -33,7 +33,7 @@ def of_pair(
     pair = _Pair(forward, backward, floats, others, parameter_names(forward, len(args)))
 
     def on_floats(f: Callable[..., Tree]) -> Function:
-        return lambda floats, _: pair.copied(f(*combine(pair.copied(floats, pair.like), others)))
+        return lambda floats, _: pair.copied(f(*combine(pair.private(floats), others)))
 
     def pullback(floats: Tree, _: Tree, cotangents: Arrays) -> Arrays:
         session = _Session(pair, floats)
@@ -58,9 +58,8 @@ class _Pair:
         return tensors.copied(tree, like) if tensors.has_tensors(self.like) else tree
 
     def private(self, floats: Tree) -> Tree:
-        """Arguments that may be changed in place."""
-        own = jax.tree.map(lambda a: a.copy("K") if isinstance(a, np.ndarray) else a, floats)
-        return self.copied(own, self.like)
+        """Arguments that are laid out like the user's, and may be changed in place."""
+        return self.copied(jax.tree.map(_in_order_of, floats, self.like), self.like)
 
     def gradients(self, dy: Tree, floats: Tree) -> Arrays:
         args = combine(floats, self.others)
@@ -102,6 +101,14 @@ class _Session:
 
     def gradients(self) -> Arrays:
         return self._found
+
+
+def _in_order_of(array: Any, like: Any) -> Any:
+    if not (isinstance(array, np.ndarray) and isinstance(like, np.ndarray)):
+        return array
+    copy = np.empty_like(like, array.dtype)
+    copy[...] = array
+    return copy
 
 
 def _turned(array: Any) -> Any:

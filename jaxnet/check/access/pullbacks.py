@@ -18,6 +18,7 @@ from jaxnet.check.access.compiled import (
     Task,
     is_narrowed,
     jit_if_faithful,
+    plain_cotangent,
     require_few_entries,
 )
 from jaxnet.check.access.sessions import Caller, Habit, Pass
@@ -100,14 +101,10 @@ def of_transform(
     if order not in (1, 2):
         raise ValueError(f"order is {order!r}, expected 1 or 2")
 
-    def weight(i: int, shape: tuple[int, ...]) -> Any:
-        return np.random.default_rng([seed, i]).integers(4, 12, shape) / 8  # exact in any dtype
-
     if is_pytorch(f, args):
         from jaxnet.check.pytorch.subjects import tasks_for
 
-        is_forward, second = mode is forward_mode, weight if order == 2 else None
-        return tasks_for(f, args, reference, seed, forward=is_forward, weight=second)
+        return tasks_for(f, args, reference, seed, forward=mode is forward_mode, order=order)
 
     (floats, others), names = partition(args), parameter_names(f, len(args))
 
@@ -117,19 +114,19 @@ def of_transform(
     function, trusted = on_floats(f), reference and on_floats(reference)
     tasks = [Task(mode(function, trusted), on_device(floats), None)]
     if order == 2:
-        tasks += _of_second_order(mode, *tasks[0][:2], weight)
+        tasks += _of_second_order(mode, *tasks[0][:2], seed)
     return [task.but(names=names) for task in tasks]
 
 
 def _of_second_order(
-    mode: Callable[..., Subject], first: Subject, floats: Tree, weight: Callable[..., Any]
+    mode: Callable[..., Subject], first: Subject, floats: Tree, seed: int
 ) -> list[Task]:
     """The gradient as a function: of the arguments, and then of the cotangent."""
     outputs = first.compiled(floats, None).outputs.leaves
     dy = OrderedDict(
         (
             "dy" if len(outputs) == 1 else f"dy[{y.number}]",
-            weight(y.number, y.shape).astype(y.dtype),
+            plain_cotangent(seed, y.number, y.shape).astype(y.dtype),
         )
         for y in outputs
     )

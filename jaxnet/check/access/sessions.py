@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from enum import Flag, auto
 from typing import NamedTuple, Protocol
 
-from jaxnet.check.access.adapters import Array, Arrays
+import numpy as np
+
+from jaxnet.check.access.adapters import Array, Arrays, adapter_of, is_float, is_tensor, size_of
 from jaxnet.core.trees import Tree
 
 
@@ -89,3 +91,18 @@ class Caller(NamedTuple):
     unseen: Collection[int] = ()
     repeats: int = 2
     is_guarded: bool = False
+
+
+def rolled(array: Array) -> Array:
+    """Its entries in other places, so that it most likely stays in its function's domain.
+
+    A symmetric matrix stays symmetric, an index within its range, and a sorted vector as it is.
+    """
+    xp = adapter_of(array).xp
+    is_dense = not is_tensor(array) or str(array.layout) == "torch.strided"
+    if not (array.ndim and is_dense and size_of(array)):
+        return array
+    if array.ndim == 1 and bool(xp.all(array.real[1:] >= array.real[:-1])):
+        return array
+    axes = tuple(range(array.ndim)) if is_float(array) else (int(np.argmax(array.shape)),)
+    return xp.roll(array, (1,) * len(axes), axis=axes)

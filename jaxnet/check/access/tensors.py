@@ -11,6 +11,9 @@ from jaxnet.check.access.adapters import is_float, is_tensor
 from jaxnet.check.signatures import closed_over
 from jaxnet.core.trees import Tree, is_array, is_inexact, partition
 
+ALIGNMENT = 64
+"""A copy of a view starts as far past a multiple of this as the view does."""
+
 DEEPEST = 4
 """Results are looked for through this many objects that JAX does not know, one inside another."""
 
@@ -54,7 +57,7 @@ def opened(tree: Tree, depth: int = DEEPEST) -> Tree:
         arrays = partition(opened(parts, depth - 1), _is_array)[0]
         return arrays if jax.tree.leaves(arrays) else leaf
 
-    return jax.tree.map(inside, tree)
+    return jax.tree.map(inside, with_tuples(tree))
 
 
 def copied(tree: Tree, like: Tree = None) -> Tree:
@@ -74,8 +77,12 @@ def copied(tree: Tree, like: Tree = None) -> Tree:
 
 
 def with_tuples(tree: Tree) -> Tree:
-    """PyTorch returns several values in tuples of its own, which JAX does not look into."""
-    return jax.tree.map(lambda leaf: tuple(leaf) if isinstance(leaf, tuple) else leaf, tree)
+    """The tree with plain tuples for PyTorch's own, which JAX does not open or cannot refill."""
+
+    def is_its_own(node: Any) -> bool:
+        return isinstance(node, tuple) and type(node).__module__.startswith("torch")
+
+    return jax.tree.map(lambda a: tuple(a) if is_its_own(a) else a, tree, is_leaf=is_its_own)
 
 
 def detached(tree: Tree) -> Tree:
@@ -90,12 +97,16 @@ def detached(tree: Tree) -> Tree:
 
 
 def copy_like(tensor: Any, like: Any) -> Any:
-    """A copy with the strides of `like`, gaps included, unless its entries share memory."""
-    if like.layout != sys.modules["torch"].strided:
+    """A copy with the strides and the alignment of `like`, unless its entries share memory."""
+    torch = sys.modules["torch"]
+    if like.layout != torch.strided or _is_usual(like) & _is_usual(tensor):
         return tensor.clone()
-    if not overlaps(like) and (reach := reach_of(like)) > like.numel():
-        return tensor.new_zeros(reach).as_strided(like.shape, like.stride()).copy_(tensor)
-    return sys.modules["torch"].empty_like(like, dtype=tensor.dtype).copy_(tensor)
+    if overlaps(like) or not like.numel():
+        return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
+    offset = like.storage_offset() and (like.storage_offset() % ALIGNMENT or ALIGNMENT)
+    length = offset + reach_of(like)
+    memory = (tensor.new_zeros if length > like.numel() else tensor.new_empty)(length)
+    return memory.as_strided(like.shape, like.stride(), offset).detach().copy_(tensor)
 
 
 def reach_of(tensor: Any) -> int:
@@ -112,6 +123,10 @@ def overlaps(tensor: Any) -> bool:
             return True
         reach += stride * max(length - 1, 0)
     return False
+
+
+def _is_usual(tensor: Any) -> bool:
+    return bool(tensor.is_contiguous() and not tensor.storage_offset())
 
 
 def _is_array(leaf: Any) -> bool:

@@ -88,7 +88,7 @@ class Auditor:
             rows += found
             if any(row.verdict == "wrong" for row in found):
                 break
-        rows = _worst(rows, lambda row: row.path or (row.leaf, row.use))
+        rows = _worst(rows, lambda row: (row.rule, row.path or (row.leaf, row.use)))
         if len(sample) < len(rule.calls) and not fails(rows):
             note = f"checked on {len(sample)} of {len(rule.calls)} calls"
             rows = [replace(row, hint=row.hint or note) for row in rows]
@@ -98,7 +98,8 @@ class Auditor:
         """One call alone, and if that fails, within the limits that the program sets it."""
 
         def checked(task: Task, received: list[Any] | None) -> list[Row]:
-            return check(rule.name, *task, self.seed, rtol=self.rtol, received=received)
+            name = rule.name + " (second order)" * (task.subject.order == 2)
+            return check(name, *task, self.seed, rtol=self.rtol, received=received)
 
         try:
             rows = rule.alone(call, checked)

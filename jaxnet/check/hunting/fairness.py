@@ -67,7 +67,13 @@ class Ordinary:
             return True
         if self.eps > SINGLE and row.error <= slack(self.eps):
             return False
-        if math.isfinite(row.autodiff) or not math.isfinite(miss) or row.use:
+        if math.isfinite(row.autodiff) or not math.isfinite(miss):
+            return True
+        # Half precision holds no extreme values, though a long sum must not be kept in it.
+        is_at_other_values = _shapes(site) == _shapes(self.site)
+        if self.eps > SINGLE and row.formula == "ok" and is_at_other_values:
+            return False
+        if row.use:
             return True
         number = [leaf.path for leaf in site.compiled.inputs.leaves].index(row.path)
         entry = abs(NUMPY.take(jax.tree.leaves(task.floats)[number])[row.index].item())
@@ -99,6 +105,10 @@ def _wobble(site: Site, leaf: int, index: tuple[int, ...]) -> float:
     points = (times(on, site.x, 1 + k * site.eps) for k in (-2, -1, 1, 2))
     values = [NUMPY.take(site.gradient(rule, dy, x)[leaf])[index] for x in points]
     return float(np.nan_to_num(np.ptp(np.array(values, float), axis=0)).max())
+
+
+def _shapes(site: Site) -> list[tuple[int, ...]]:
+    return [leaf.shape for leaf in site.compiled.inputs.leaves]
 
 
 def _gently(on: Adapter, x: Array, nudge: Array) -> Array:

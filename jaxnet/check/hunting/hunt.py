@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxnet.check.access.adapters import size_of
 from jaxnet.check.access.sessions import Habit
-from jaxnet.check.attempts import note
+from jaxnet.check.attempts import Refusal, note, skip
 from jaxnet.check.functions import rows_of
 from jaxnet.check.hunting import shapes, values
 from jaxnet.check.hunting.options import variations
@@ -55,7 +55,9 @@ class Hunt:
         yield _in_longer_use(target, name, pace.passes(0.05, self.budget))
         for variation in pace.until(0.35, variations(target)):
             other = replace(target, args=variation.args)
-            yield self._at_example(other, variation.kind, f"when {variation.when}", variation.share)
+            yield self._at_example(
+                other, variation.kind, f"when {variation.when}", variation.shares_memory
+            )
         values_first = pace.until(0.6, islice(self._special_values(), self.budget - new_shapes), 8)
         for candidate in chain(values_first, pace.until(0.9, islice(self._shapes(), new_shapes))):
             self.progress(self.tried.total(), candidate.kind)
@@ -109,9 +111,11 @@ class Hunt:
             growth = shapes.entries_in(new) / shapes.entries_in(usual)
             return self.pace.affords(growth) and target.accepts(new)
 
+        # A kernel takes any shapes on trust, and PyTorch's own do so for all but the batch.
+        lone_axes = 0 if target.is_kernel else 1 if target.is_pytorch else None
         blocks = shapes.blocks_in(target.programs, usual)
         for new in shapes.special_shapes(
-            usual, self._free, blocks, accepts, target.broadcasts, self.rng
+            usual, self._free, blocks, accepts, target.broadcasts, lone_axes, self.rng
         ):
             arrays = shapes.with_shapes(target.example, new, self.rng)
             yield Candidate("shapes", arrays, arrays)
@@ -120,7 +124,7 @@ class Hunt:
     def _free(self) -> list[shapes.Dimension]:
         usual = shapes.shapes_of(self.target.example)
         self.target.accepts(usual)  # as a measure for the others
-        return shapes.dimensions(usual, self.target.accepts)
+        return shapes.dimensions(usual, self.target.accepts, is_wary=self.target.is_pytorch)
 
 
 def summary(name: str, tried: Counter[str], is_jitted: bool) -> Row:
@@ -164,8 +168,10 @@ def _in_forward_mode(target: Target) -> Iterator[tuple[str, Target]]:
     floats = target.tasks(target.args)[0].floats
     is_small = sum(map(size_of, jax.tree.leaves(floats))) <= FORWARD_ENTRIES
     has_rules = target.is_pytorch or any(jaxprs.rules_in(a.eqns) for a in target.programs[:1])
-    if target.forward and is_small and has_rules:
+    if target.forward and has_rules and is_small:
         yield "forward mode", target.forward
+    elif target.forward and has_rules:
+        skip("forward mode", Refusal(f"the example has over {FORWARD_ENTRIES:,} entries"))
 
 
 def _in_longer_use(target: Target, name: str, repeats: int) -> Report | None:

@@ -28,14 +28,22 @@ MOST_GROUPINGS = 40
 """How many ways of changing equal sizes together are traced."""
 
 
-def dimensions(shapes: Shapes, accepts: Callable[[Shapes], bool]) -> list[Dimension]:
-    """The smallest groups of equal axes that can change their size, learnt by trying."""
+def dimensions(shapes: Shapes, accepts: Callable[[Shapes], bool], is_wary: bool) -> list[Dimension]:
+    """The smallest groups of equal axes that can change their size, learnt by trying.
+
+    Compiled code may write out of bounds where it should refuse. So if `is_wary`, equal axes of
+    different arrays stay equal, but for the leading ones if all together cannot change.
+    """
     axes = defaultdict(list)
     for array, shape in enumerate(shapes):
         for axis, size in enumerate(shape):
             axes[size].append((array, axis))
     found: list[Dimension] = []
     for size, equal in axes.items():
+        if is_wary and len({array for array, _ in equal}) > 1:
+            groups = tuple(equal), tuple(pair for pair in equal if not pair[1])
+            found += islice((g for g in groups if g and accepts(resized(shapes, g, 2 * size))), 1)
+            continue
         few = (group for count in range(1, len(equal)) for group in combinations(equal, count))
         for group in chain(islice(few, MOST_GROUPINGS), [tuple(equal)]):
             if not any(set(known) <= set(group) for known in found):
@@ -52,9 +60,13 @@ def special_shapes(
     blocks: Sequence[int],
     accepts: Callable[[Shapes], bool],
     broadcasts: Callable[[Shapes], bool],
+    lone_axes: int | None,
     rng: np.random.Generator,
 ) -> Iterator[Shapes]:
-    """Each dimension at special sizes, single axes broadcast, and all at once, small and large."""
+    """Each dimension at special sizes, single axes broadcast, and all at once, small and large.
+
+    Only the first `lone_axes` of an array are broadcast, if that is given.
+    """
     sizes = [*SIZES[:2], *(n + step for n in blocks for step in (1, -1)), *SIZES[2:]]
     limit, seen = max(MOST_ENTRIES, 2 * entries_in(shapes)), {shapes}
 
@@ -70,14 +82,14 @@ def special_shapes(
     def broadcast() -> Iterator[Shapes]:
         others = sorted({size for shape in shapes for size in shape})
         for array, shape in enumerate(shapes):
-            for axis, size in enumerate(shape):
-                alone = ((array, axis),)
+            for axis, size in enumerate(shape[:lone_axes]):
+                one = ((array, axis),)
                 new = filter(
-                    fits, (resized(shapes, alone, n) for n in (others if size == 1 else [1]))
+                    fits, (resized(shapes, one, n) for n in (others if size == 1 else [1]))
                 )
-                is_tied = size > 1 and any(alone[0] in group and len(group) > 1 for group in free)
+                is_tied = size > 1 and any(one[0] in group and len(group) > 1 for group in free)
                 yield from filter(broadcasts, new) if is_tied else new
-        for array, shape in enumerate(shapes):
+        for array, shape in enumerate(shapes if lone_axes != 0 else ()):
             yield from filter(fits, [(*shapes[:array], shape[1:], *shapes[array + 1 :])])
 
     def together() -> Iterator[Shapes]:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxnet.check.access.adapters import TORCH, is_tensor
-from jaxnet.check.access.tensors import reach_of
+from jaxnet.check.access.tensors import ALIGNMENT, reach_of
 from jaxnet.core.trees import Tree, is_array, is_inexact
 
 
@@ -47,11 +47,15 @@ def _source(leaf: Any) -> str:
 
 def _tensor(leaf: Any) -> str:
     options = f"dtype={leaf.dtype}, device='{leaf.device}'"
-    if leaf.is_contiguous():
+    if leaf.is_contiguous() and not leaf.storage_offset():
         values = _values(TORCH.to_host(leaf))
         return f"torch.tensor({values}, {options}, requires_grad={leaf.requires_grad})"
-    memory = _values(TORCH.to_host(leaf.detach().as_strided([reach_of(leaf)], [1])))
-    view = f"as_strided({tuple(leaf.shape)}, {leaf.stride()})"
+    offset = min(leaf.storage_offset(), leaf.storage_offset() % ALIGNMENT or ALIGNMENT)
+    whole = leaf.detach().as_strided([offset + reach_of(leaf)], [1], leaf.storage_offset() - offset)
+    memory, view = (
+        _values(TORCH.to_host(whole)),
+        f"as_strided{tuple(leaf.shape), leaf.stride(), offset}",
+    )
     return f"torch.tensor({memory}, {options}).{view}.requires_grad_({leaf.requires_grad})"
 
 

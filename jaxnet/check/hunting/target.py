@@ -211,7 +211,8 @@ class Target:
                 with self._dirty_memory():
                     rows += check("", *task, seed, rtol=rtol, explain=False, hasty=self.is_kernel)
                 if wrong := [row for row in rows if row.verdict == "wrong"]:
-                    return "wrong" if self._ordinary(number).faults(task, wrong) else "unfair"
+                    is_fair = arrays is self.example or self._ordinary(number).faults(task, wrong)
+                    return "wrong" if is_fair else "unfair"
         except Refusal as refusal:
             skip("a verdict at some points", refusal)
             return "failed"

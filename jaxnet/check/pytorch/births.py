@@ -18,11 +18,18 @@ from jaxnet.check.access.adapters import is_float, is_tensor
 from jaxnet.check.attempts import users_code
 from jaxnet.check.pytorch import loans
 from jaxnet.check.pytorch.calls import Call, uncompiled
-from jaxnet.check.pytorch.first import cotangents_for, first_call, tensors_in
+from jaxnet.check.pytorch.first import (
+    cotangents_for,
+    first_call,
+    rows_for_upstream,
+    say_what_is_left_out,
+)
 from jaxnet.check.pytorch.lines import current_line
 from jaxnet.check.pytorch.loans import Tensor
+from jaxnet.check.pytorch.spy import tensors_in
 from jaxnet.check.reports.cures import Birthplace, Births, row_for
 from jaxnet.check.reports.report import Row
+from jaxnet.check.signatures import name_of
 from jaxnet.core.programs.names import Frame
 from jaxnet.core.trees import Tree
 
@@ -37,7 +44,9 @@ _SELECTIONS = "where", "masked_fill", "index", "masked_select"
 
 def births(f: Callable[..., Tree], args: tuple[Tree, ...], seed: int) -> Births:
     """Where `f(*args)` or its gradient is not finite, and a row for each birthplace of that."""
-    call = first_call(f, args, seed, differentiates=False).call
+    first = first_call(f, args, seed, differentiates=False)
+    say_what_is_left_out(first)
+    call = first.call
     leaves = [i for i, slot in enumerate(call.slots) if slot.tensor.requires_grad]
     with call.session(leaves=leaves) as session, users_code():
         once = session.forward()
@@ -49,7 +58,9 @@ def births(f: Callable[..., Tree], args: tuple[Tree, ...], seed: int) -> Births:
             where: Any = "gradient"
         else:
             where = "value" if has_nan else "nowhere"
-    return where, [] if where == "nowhere" else _rows(call, seed, in_gradient=where == "gradient")
+    if where == "nowhere":
+        return where, rows_for_upstream(first, name_of(f))
+    return where, _rows(call, seed, in_gradient=where == "gradient")
 
 
 def _rows(call: Call, seed: int, in_gradient: bool) -> list[Row]:
@@ -70,7 +81,8 @@ def _rows(call: Call, seed: int, in_gradient: bool) -> list[Row]:
                 found = [a.grad.to_dense() for a in session.tensors if a.grad is not None]
                 blamed = {n for g in found for n in tracer.numbers(g, ~g.isfinite())}
     rows: dict[str, Row] = {}
-    for number in sorted(blamed, key=lambda n: (tracer.births[n].step.number, n)):
+    # Entries cannot be followed through a sparse gradient, so then any birth may be to blame.
+    for number in sorted(blamed or tracer.births, key=lambda n: (tracer.births[n].step.number, n)):
         birth = tracer.births[number]
         is_dropped = birth.cotangent == 0 if birth.in_slope else number not in shown
         row = row_for(birth.place(is_dropped and birth.step.number < tracer.last_selection))
@@ -128,9 +140,10 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.claim_last_node()
         kwargs, name = kwargs or {}, func.overloadpacket.__name__.strip("_")
+        name = "tensor" if name == "lift_fresh" else name  # one that is made from NumPy or a list
         inputs = list(filter(_is_followed, tensors_in([args, list(kwargs.values())])))
         is_blank = "empty" in name  # what it holds is no operand's doing, and may be filled later
-        is_view = _is_view(func) and name != "lift_fresh"
+        is_view = _is_view(func) and name != "tensor"
         bad = [] if is_blank or is_view else [a for a in inputs if not a.isfinite().all()]
         # An operator that works in place is shown, and run again, with what it got.
         got = jax.tree.map(_copy, (args, kwargs)) if _writes(func) else (args, kwargs)
@@ -145,7 +158,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
                 self.last_selection = step.number
             if is_view:
                 continue
-            if is_blank or name == "lift_fresh":
+            if is_blank or name == "tensor":
                 self._makers[_memory(y)] = step
             elif not y.isfinite().all() or _memory(y) in self._shadows:
                 place = [a is y for a in tensors_in(result)].index(True)
@@ -194,7 +207,10 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
     def _born(self, step: _Step, entries: Tensor, given: str = "") -> int:
         """In PyTorch's own backward pass, the blame falls on the slope of the forward operator."""
         birth = _Birth(step, _first(entries), given=given)
-        if self._node and not step.line:
+        if self._node and given and not step.line:
+            step = step._replace(name=self._node[0].name, line=self._node[0].line)
+            birth = replace(birth, step=step)
+        elif self._node and not step.line:
             forward, dy = self._node
             fits = forward.result.shape == entries.shape
             index = birth.index if fits else (0,) * forward.result.ndim
@@ -263,7 +279,8 @@ def _is_number(operand: Any) -> bool:
 
 
 def _is_followed(tensor: Tensor) -> bool:
-    return bool(is_float(tensor) and tensor.layout == torch.strided and tensor.numel())
+    """PyTorch has tensors of zeros with no memory, which some operators cannot read."""
+    return bool(is_float(tensor) and tensor.layout == torch.strided and tensor.data_ptr())
 
 
 def _is_view(func: Any) -> bool:

@@ -3,22 +3,20 @@
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import torch
 
 from jaxnet.check.access.adapters import is_float, is_tensor
-from jaxnet.check.access.sessions import Input, Pass
-from jaxnet.check.access.tensors import copy_like, opened, overlaps, reach_of
+from jaxnet.check.access.sessions import Input, Pass, rolled
+from jaxnet.check.access.tensors import ALIGNMENT, copy_like, opened, overlaps, reach_of
 from jaxnet.check.pytorch import loans
 from jaxnet.check.pytorch.loans import Loan, Module, RandomState, Tensor
 from jaxnet.check.pytorch.promotion import Promotion
-from jaxnet.core.trees import Tree, refill
-
-ALIGNMENT = 64
-"""A copy of a view starts as far past a multiple of this many bytes as the view does."""
+from jaxnet.core.trees import Tree
 
 
 class Slot(NamedTuple):
@@ -62,6 +60,10 @@ class Call:
     narrows: bool = False
     upstream: Collection[int] = ()
 
+    @cached_property
+    def flat_args(self) -> tuple[list[Any], Any]:
+        return jax.tree.flatten(self.args)
+
     @contextmanager
     def session(
         self, values: Sequence[Tensor] = (), leaves: Sequence[int] = (), kept: Sequence[bool] = ()
@@ -90,7 +92,7 @@ class Session:
         self.call, self.loan, self.values = call, loan, values
         self.leaves, self.kept = leaves, kept
         for module in call.modules:
-            loan.attributes(module)
+            loans.keep_attributes(module, loan)
         self.tensors = list(map(self._private, call.slots, values))
 
     def forward(self, frozen: Collection[int] = (), unused: Collection[int] = ()) -> Pass:
@@ -99,14 +101,23 @@ class Session:
         return self._pass(self.tensors, unused)
 
     def elsewhere(self, x: Sequence[Tensor]) -> Pass:
-        """Weights stay, as they do from one forward to the next. Tokens alone are rolled."""
-        slots, moved = self.call.slots, dict(zip(self.leaves, x, strict=True))
-        own = [i for i, slot in enumerate(slots) if not slot.is_lent]
-        if moved.keys().isdisjoint(own):
-            tokens = [i for i in own if not is_float(self.values[i]) and self.values[i].ndim > 1]
-            moved = {i: self.values[i].roll(1, -1) for i in tokens}
-        others = {i: self._private(slots[i], moved.get(i, self.values[i])) for i in own}
-        return self._pass([others.get(i, tensor) for i, tensor in enumerate(self.tensors)])
+        """Every argument changes. Weights stay, as they do from one forward pass to the next."""
+        moved = dict(zip(self.leaves, x, strict=True))
+        parts = enumerate(zip(self.call.slots, self.tensors, self.values, strict=True))
+        return self._pass(
+            [
+                own
+                if slot.is_lent
+                else self._private(slot, moved[i] if i in moved else rolled(value))
+                for i, (slot, own, value) in parts
+            ]
+        )
+
+    def twice(self) -> Pass:
+        """Two calls on the same tensors as one pass, with the outputs of both."""
+        first = self.forward()
+        loans.set_random_state(self.call.random)
+        return self._pass_to(first.outputs + self.forward().outputs, self.tensors)
 
     def gradients(self) -> list[Tensor]:
         """In JAX's convention, whose complex gradients are the conjugates of PyTorch's."""
@@ -117,19 +128,20 @@ class Session:
         pairs = zip(found, tensors, strict=True)
         return [torch.zeros_like(x) if g is None else g.conj().resolve_conj() for g, x in pairs]
 
-    def rewind(self, x: Sequence[Tensor] = ()) -> None:
+    def rewind(self, x: Sequence[Tensor] = (), is_marked: bool = False) -> None:
         """Put back the random state and every number, or put `x` in the same tensors.
 
-        An optimiser would also mark a weight as changed, which would spoil the user's own graphs.
-        So only arguments take other numbers.
+        An optimiser would also mark a weight as changed. That spoils any graph of the user's which
+        holds it, and so is done only on request.
         """
         loans.set_random_state(self.call.random)
         torch.clear_autocast_cache()
         new = dict(zip(self.leaves, x, strict=False))
         with torch.no_grad():
             for i, (slot, tensor) in enumerate(zip(self.call.slots, self.tensors, strict=True)):
-                target = tensor.data if slot.is_lent else tensor
-                target.copy_(self.values[i] if slot.is_lent else new.get(i, self.values[i]))
+                if tensor.layout == torch.strided:
+                    target = tensor.data if slot.is_lent and not is_marked else tensor
+                    target.copy_(new.get(i, self.values[i]))
 
     def share_memory(self) -> list[list[int]] | None:
         """Lay the arguments out just as the user's are, unless the usual copies are so already.
@@ -140,7 +152,7 @@ class Session:
         own = [i for i, slot in enumerate(slots) if not slot.is_lent and is_plain(slot.tensor)]
         given = [slots[i].tensor for i in own]
         is_shared = len({a.untyped_storage().data_ptr() for a in given}) < len(given)
-        if self.call.in_place or not (is_shared or any(map(_is_odd, given))):
+        if self.call.in_place or not (is_shared or any(map(overlaps, given))):
             return None
         for i, tensor in zip(own, same_layout(given), strict=True):
             self.tensors[i] = _as_leaf(tensor, slots[i].tensor)
@@ -158,31 +170,33 @@ class Session:
 
     def run(self, handed: Sequence[Tensor]) -> Tree:
         """The function's float outputs, with None for all else."""
-        given, args = iter(handed), self.call.args
-        args = refill(args, (next(given) if is_tensor(a) else a for a in jax.tree.leaves(args)))
-        outputs = opened(self.call.f(*args))
-        leaves = jax.tree.leaves(outputs)
-        kept = iter(self.kept)
-        return refill(
-            outputs,
-            (
-                y.to_dense() if is_tensor(y) and is_float(y) and next(kept, True) else None
-                for y in leaves
-            ),
+        (leaves, structure), given = self.call.flat_args, iter(handed)
+        outputs = self.call.f(
+            *structure.unflatten(next(given) if is_tensor(a) else a for a in leaves)
         )
+        kept = iter(self.kept)
+
+        def counted(y: Any) -> Tensor | None:
+            return y.to_dense() if is_tensor(y) and is_float(y) and next(kept, True) else None
+
+        return counted(outputs) if is_tensor(outputs) else jax.tree.map(counted, opened(outputs))
 
     def _pass(self, tensors: Sequence[Tensor], unused: Collection[int] = ()) -> Pass:
         handed = self.handed(tensors)
         histories = [tensor.grad_fn for tensor in handed]
         outputs = jax.tree.leaves(self.run(handed))
         inputs = [
-            Input(slot.name, a, value if _is_guarded(slot, a) and a.grad_fn is history else None)
+            Input(slot.name, a, value if slot.is_argument and a.grad_fn is history else None)
             for slot, a, value, history in zip(
                 self.call.slots, handed, self.values, histories, strict=True
             )
             if slot.is_argument or a.requires_grad
         ]
+        return replace(self._pass_to(outputs, tensors, unused), inputs=inputs)
 
+    def _pass_to(
+        self, outputs: list[Tensor], tensors: Sequence[Tensor], unused: Collection[int] = ()
+    ) -> Pass:
         def own(cotangents: list[Tensor]) -> list[Tensor]:
             pairs = zip(outputs, cotangents, strict=True)
             return [torch.empty_like(y).copy_(dy.conj()) for y, dy in pairs]
@@ -192,7 +206,7 @@ class Session:
             roots = list(map(_Blocked.apply, roots)) if blocked else roots
             backward(roots, cotangents, tensors, self.call.upstream, **options)
 
-        return Pass(outputs, own, send, inputs)
+        return Pass(outputs, own, send)
 
     def _private(self, slot: Slot, value: Tensor) -> Tensor:
         copy = copy_like(value, slot.tensor)
@@ -267,13 +281,3 @@ def _as_leaf(copy: Tensor, tensor: Tensor) -> Tensor:
     copy.__dict__.update(vars(tensor))
     loans.own_main_grad(copy)
     return copy.requires_grad_(tensor.requires_grad)
-
-
-def _is_guarded(slot: Slot, handed: Tensor) -> bool:
-    """A forward pass may keep statistics in other tensors, and clip its own weights."""
-    return bool(slot.is_argument and handed.requires_grad)
-
-
-def _is_odd(tensor: Tensor) -> bool:
-    """Whether the usual copy, which keeps strides that do not overlap, would differ from it."""
-    return bool(tensor.storage_offset()) or overlaps(tensor)

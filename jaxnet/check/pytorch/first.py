@@ -1,24 +1,25 @@
 """The very first call of PyTorch code, which shows what else it reads: modules, weights, graphs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
 import torch
 from jax.tree_util import keystr
+from torch.nn import Parameter
 
 from jaxnet.check.access.adapters import TORCH, is_tensor
-from jaxnet.check.access.tensors import copy_like, detached, is_module
-from jaxnet.check.attempts import Refusal, users_code
+from jaxnet.check.access.tensors import detached, is_module
+from jaxnet.check.attempts import Refusal, note, skip, users_code
 from jaxnet.check.pytorch import loans
-from jaxnet.check.pytorch.calls import Call, Session, Slot, backward, uncompiled
-from jaxnet.check.pytorch.loans import Loan, Module, Tensor
-from jaxnet.check.pytorch.promotion import asks_for_single
+from jaxnet.check.pytorch.calls import Call, Slot, backward
+from jaxnet.check.pytorch.loans import Module, Tensor
+from jaxnet.check.pytorch.spy import Spy, state_of
+from jaxnet.check.reports.report import Row
 from jaxnet.check.signatures import closed_over, parameter_names
 from jaxnet.core.trees import Tree
 
@@ -32,7 +33,9 @@ class First(NamedTuple):
         draws: Whether it draws from PyTorch's generators.
         cotangents: Those that its backward pass got, for the outputs with a graph.
         gradients: What that gave each slot, or None in all if it did not run.
-        unseen: The slots that are no part of the graph, as under a reentrant checkpoint.
+        unseen: The slots that get a gradient though they are no part of the graph, as under a
+            reentrant checkpoint.
+        left_out: What no check of it speaks for, and why.
     """
 
     call: Call
@@ -41,6 +44,7 @@ class First(NamedTuple):
     cotangents: list[Tensor]
     gradients: list[Tensor | None] | None
     unseen: set[int]
+    left_out: dict[str, str]
 
 
 def first_call(
@@ -64,7 +68,7 @@ def first_call(
     for path, leaf in jax.tree.leaves_with_path(args):
         if is_tensor(leaf):
             is_new = not any(slot.tensor is leaf for slot in slots)
-            is_lent = is_new and isinstance(leaf, torch.nn.Parameter)
+            is_lent = is_new and isinstance(leaf, Parameter)
             slots.append(Slot(labels[path[0].idx] + keystr(path[1:]), leaf, is_lent, True))
     call = Call(f, args, slots, loans.random_state())
     given = (getattr(f, "func", f), getattr(f, "__self__", None), *jax.tree.leaves(args))
@@ -98,14 +102,28 @@ def cotangents_for(outputs: Sequence[Tensor], seed: int, masked: bool = True) ->
     ]
 
 
+def say_what_is_left_out(first: First) -> None:
+    """Put on the report what a check of this call cannot speak for."""
+    if first.draws:
+        note("The function draws random numbers, so the random state was held fixed")
+    for name, cause in first.left_out.items():
+        skip(name, Refusal(cause))
+
+
+def rows_for_upstream(first: First, name: str) -> list[Row]:
+    """A check that follows the gradient cannot pass if it may not follow it to some leaf."""
+    slots = [slot for slot in first.call.slots if id(slot.tensor) in first.call.upstream]
+    hint = f"{_UPSTREAM}, so its gradient was not followed. Compute that inside the function"
+    return [Row("inconclusive", name, leaf=slot.name, hint=hint) for slot in slots[:1]]
+
+
 def _watched(
     modules: list[Module], seed: int, names: Mapping[int, str], differentiates: bool, call: Call
 ) -> First:
+    at_hand = [a for a in closed_over(call.f).values() if is_module(a) or is_tensor(a)]
     with call.session() as session, users_code():
-        spy = _Spy(session.loan, session.tensors)
-        for module in modules:
-            spy.meet(module)
-        tree, attached = spy.watch(session)
+        spy = Spy(session.loan, [*modules, *at_hand])
+        tree, attached = spy.watch(session, modules)
         draws, outputs = loans.has_drawn(call.random), jax.tree.leaves(tree)
         tensors, live = [*session.tensors, *spy.found], [y for y in outputs if y.requires_grad]
         in_graph, upstream = _leaves_behind(live), _leaves_behind(attached)
@@ -114,117 +132,41 @@ def _watched(
             with suppress(Refusal), users_code():  # the check runs it again, and says why
                 backward(live, [dy.clone() for dy in cotangents], tensors, upstream)
                 gradients = [loans.gradient_in(a) if a.requires_grad else None for a in tensors]
+        changed = {id(a) for a in spy.found if session.loan.has_changed(a)}
+    reached = {id(a) for a, g in zip(tensors, gradients or (), strict=False) if g is not None}
+    owned = {
+        id(a) for module in [*spy.called, *filter(is_module, at_hand)] for a in state_of(module)
+    }
+    wanted = owned | in_graph | reached | changed | names.keys()
+
+    # Any other tensor that it closes over is a constant.
     labels = _names(call, spy) | dict(names)
     slots = [*call.slots, *(Slot(labels[id(a)], a, is_lent=True) for a in spy.found)]
-    # A tensor that it only closes over is a constant, unless a gradient reaches it.
-    count, owned = len(call.slots), {id(a) for root in spy.roots for a in _state_of(root)}
-    owned |= in_graph | names.keys()
     kept = [
         i
-        for i, a in enumerate(tensors)
-        if i < count or id(a) in owned or (gradients and gradients[i] is not None)
+        for i, slot in enumerate(slots)
+        if slot.is_argument or id(slot.tensor) in wanted or isinstance(slot.tensor, Parameter)
     ]
-    modules = list({id(m): m for root in spy.roots for m in root.modules()}.values())
+    has_graph = {f"output{keystr(p)}": y.requires_grad for p, y in jax.tree.leaves_with_path(tree)}
+    left_out = {name: _NO_GRAPH for name in has_graph if live and not has_graph[name]}
+    left_out |= {slot.name: _UPSTREAM for slot in slots if id(slot.tensor) in upstream}
+    constants = (slot for i, slot in enumerate(slots) if i not in kept and differentiates)
+    left_out |= {slot.name: _CONSTANT for slot in constants if slot.tensor.requires_grad}
+    left_out |= {"some weights": _MADE} if spy.made else {}
+    found: dict[str, Any] = {"modules": list(spy.modules.values()), "narrows": spy.narrows}
     return First(
-        replace(
-            call,
-            slots=[slots[i] for i in kept],
-            modules=modules,
-            upstream=upstream,
-            narrows=spy.narrows,
-        ),
-        {f"output{keystr(path)}": y.requires_grad for path, y in jax.tree.leaves_with_path(tree)},
+        replace(call, slots=[slots[i] for i in kept], upstream=upstream, **found),
+        has_graph,
         draws,
         cotangents,
         gradients and [gradients[i] for i in kept],
-        {n for n, i in enumerate(kept) if slots[i].is_lent and id(tensors[i]) not in in_graph},
+        {
+            n
+            for n, i in enumerate(kept)
+            if slots[i].is_lent and id(tensors[i]) in reached - in_graph
+        },
+        left_out,
     )
-
-
-class _Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Borrows each module and each leaf that a function reaches for, just before it does.
-
-    Attributes:
-        roots: The modules, but for those inside another.
-        found: Their parameters and buffers, and other leaves that require a gradient.
-        narrows: Whether the function has asked for float32.
-    """
-
-    def __init__(self, loan: Loan, known: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.loan, self.roots, self.found = loan, list[Module](), list[Tensor]()
-        self._known = WeakValueDictionary({id(tensor): tensor for tensor in known})
-        self._strangers: dict[int, Tensor] = {}
-        self.narrows = False
-
-    def watch(self, session: Session) -> tuple[Tree, list[Tensor]]:
-        """The outputs of a call, and the tensors that it took from a graph made before it."""
-        outputs = self._run(session)
-        # The result of a `Function` may seem to come from nowhere too, but is new each time.
-        before, self._strangers = self._strangers, {}
-        if before:
-            state = loans.random_state()
-            self._run(session)
-            loans.set_random_state(state)
-        return outputs, [tensor for key, tensor in before.items() if key in self._strangers]
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in tensors_in([args, list((kwargs or {}).values())]):
-            if id(tensor) not in self._known and tensor.requires_grad:
-                if tensor.is_leaf:
-                    self._borrow(tensor)
-                else:
-                    self._strangers[id(tensor)] = tensor
-        self.narrows |= asks_for_single(func, args, kwargs or {})
-        result = func(*args, **(kwargs or {}))
-        self._know([a for a in tensors_in(result) if id(a) not in self._strangers])
-        return result
-
-    def _run(self, session: Session) -> Tree:
-        self._know(handed := session.handed(session.tensors))
-        hook = torch.nn.modules.module.register_module_forward_pre_hook
-        with hook(lambda module, _: self.meet(module)), uncompiled(), self:
-            return session.run(handed)
-
-    def meet(self, module: Module) -> None:
-        """Borrow a module and all that it holds."""
-        if id(module) in self.loan.borrowed:
-            return
-        tensors = _state_of(module)
-        if any(map(torch.nn.parameter.is_lazy, tensors)):
-            raise ValueError(f"{type(module).__name__} has no weights yet, so call it once first")
-        self.roots.append(module)
-        for inner in module.modules():
-            if id(inner) not in self.loan.borrowed:
-                self.loan.attributes(inner)
-        for tensor in tensors:
-            self._borrow(tensor)
-
-    def _borrow(self, tensor: Tensor) -> None:
-        self._know([tensor])
-        if (
-            id(tensor) not in self.loan.borrowed
-            and tensor.is_leaf
-            and tensor.layout == torch.strided
-        ):
-            self.found.append(tensor)
-            self.loan.tensor(tensor, copy_like(tensor.detach(), tensor))
-
-    def _know(self, tensors: Sequence[Tensor]) -> None:
-        self._known.update((id(tensor), tensor) for tensor in tensors)
-
-
-def tensors_in(item: Any) -> Iterator[Tensor]:
-    """Those in the arguments or the result of an operator."""
-    if is_tensor(item):
-        yield item
-    elif isinstance(item, tuple | list):
-        for part in item:
-            yield from tensors_in(part)
-
-
-def _state_of(module: Module) -> list[Tensor]:
-    return [*module.parameters(), *module.buffers()]
 
 
 def _leaves_behind(tensors: Sequence[Tensor]) -> set[int]:
@@ -239,14 +181,14 @@ def _leaves_behind(tensors: Sequence[Tensor]) -> set[int]:
     return leaves
 
 
-def _names(call: Call, spy: _Spy) -> dict[int, str]:
+def _names(call: Call, spy: Spy) -> dict[int, str]:
     """As in `named_parameters()`, after the name of the module if there are several."""
     variables = dict(zip(parameter_names(call.f, len(call.args)), call.args, strict=True))
     variables |= closed_over(call.f)
     modules = [(name, value) for name, value in variables.items() if is_module(value)]
-    modules += [(type(root).__name__, root) for root in spy.roots]
+    modules += [(type(root).__name__, root) for root in spy.called]
     wanted, homes = {id(tensor) for tensor in spy.found}, dict[int, tuple[str, int, str]]()
-    for owner, module in sorted(modules, key=lambda pair: -len(_state_of(pair[1]))):
+    for owner, module in sorted(modules, key=lambda pair: -len(state_of(pair[1]))):
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             if id(tensor) in wanted:
                 homes.setdefault(id(tensor), (owner, id(module), name))
@@ -258,3 +200,9 @@ def _names(call: Call, spy: _Spy) -> dict[int, str]:
         name = names.get(id(tensor), f"tensor{list(tensor.shape)}")
         unique[id(tensor)] = f"{name} #{len(unique)}" if name in unique.values() else name
     return unique
+
+
+_NO_GRAPH = "it has no graph, so no gradient flows back from it"
+_UPSTREAM = "the function reads a tensor that was computed from it before the check"
+_CONSTANT = "the function closes over it and gives it no gradient, so it was taken for a constant"
+_MADE = "the function makes them itself, so call it once first if they are to be checked"

@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 
 import torch
 
+from jaxnet.check.access.adapters import are_equal
+
 Tensor: TypeAlias = Any
 Module: TypeAlias = Any
 
@@ -21,25 +23,48 @@ class Loan(ExitStack):
 
     def __init__(self, random: RandomState) -> None:
         super().__init__()
-        self.borrowed: dict[int, Any] = {}
+        self._values: dict[int, Tensor] = {}
         self.callback(set_random_state, random_state())
         self.callback(torch.clear_autocast_cache)  # it holds casts of weights by their identity
         torch.clear_autocast_cache()
         set_random_state(random)
 
-    def attributes(self, owner: Any) -> None:
-        """Borrow an object's attributes, and the contents of those that are dicts or lists."""
-        self.borrowed[id(owner)] = owner
-        own = vars(owner)
-        held = [(a, a.copy()) for a in (own, *own.values()) if isinstance(a, dict | list)]
-        self.callback(_refill, held)
-
     def tensor(self, tensor: Tensor, values: Tensor) -> None:
         """Let a leaf hold `values`, and no gradient."""
-        self.attributes(tensor)
+        keep_attributes(tensor, self)
         self.callback(_put_back, tensor, tensor.data, tensor.grad, tensor.requires_grad)
         tensor.grad, tensor.data = None, values
         own_main_grad(tensor)
+
+    def tensor_as_it_is(self, tensor: Tensor) -> None:
+        """The same in the middle of a call, where a leaf cannot be given other memory."""
+        keep_attributes(tensor, self)
+        self._values[id(tensor)] = torch.func.debug_unwrap(tensor.detach().clone())
+        self.callback(self._write_back, tensor, tensor.grad)
+        tensor.grad = None
+        own_main_grad(tensor)
+
+    def has_changed(self, tensor: Tensor) -> bool:
+        """Whether a leaf that was borrowed as it is holds other numbers now."""
+        return not are_equal(tensor.detach(), self._values[id(tensor)])
+
+    def forget_values(self, tensor: Tensor) -> None:
+        """Let a leaf that was borrowed as it is keep whatever it is given."""
+        del self._values[id(tensor)]
+
+    def _write_back(self, tensor: Tensor, grad: Tensor | None) -> None:
+        if id(tensor) in self._values and self.has_changed(tensor):
+            values = self._values[id(tensor)]
+            tensor.data = tensor.data.copy_(values) if values.shape == tensor.shape else values
+        tensor.grad = grad
+
+
+def keep_attributes(owner: Any, undo: ExitStack) -> None:
+    """Have an object's attributes put back, and the contents of those that are dicts or lists."""
+    own = vars(owner)
+    undo.callback(
+        _refill, [(a, a.copy()) for a in (own, *own.values()) if isinstance(a, dict | list)]
+    )
 
 
 def gradient_in(leaf: Tensor) -> Tensor | None:

@@ -13,19 +13,16 @@ import torch
 from torch.autograd import forward_ad
 
 from jaxnet.check.access.adapters import is_float, is_tensor
-from jaxnet.check.access.compiled import Subject, Task, require_few_entries
+from jaxnet.check.access.compiled import Subject, Task, plain_cotangent, require_few_entries
 from jaxnet.check.access.sessions import Caller, Habit
-from jaxnet.check.access.tensors import copied, opened
-from jaxnet.check.attempts import Refusal, note, skip
+from jaxnet.check.access.tensors import copied, opened, with_tuples
+from jaxnet.check.attempts import Refusal, skip
 from jaxnet.check.pytorch import sparse
 from jaxnet.check.pytorch.calls import Call, Session
-from jaxnet.check.pytorch.first import First, first_call
+from jaxnet.check.pytorch.first import First, first_call, say_what_is_left_out
 from jaxnet.check.pytorch.loans import Tensor
 from jaxnet.check.signatures import parameter_names
 from jaxnet.core.trees import Tree, refill
-
-Weight = Callable[[int, tuple[int, ...]], Any]
-"""`(i, shape) ->` the cotangent of output i, at which a gradient is differentiated again."""
 
 
 def tasks_for(
@@ -35,10 +32,10 @@ def tasks_for(
     seed: int,
     *,
     forward: bool = False,
-    weight: Weight | None = None,
+    order: int = 1,
     is_replay: bool = False,
 ) -> list[Task]:
-    """The tasks of a check in reverse or `forward` mode, and with a `weight` of the second order.
+    """The tasks of a check in reverse or `forward` mode, for each order.
 
     `is_replay` is that of `first_call`.
     """
@@ -50,10 +47,10 @@ def tasks_for(
         args = jax.tree.map(_wanting_gradient, args)
     first = first_call(f, args, seed, is_replay=is_replay, differentiates=not forward)
     twin = reference and first_call(reference, args, seed, differentiates=False)
-    _say_what_is_special(first)
+    say_what_is_left_out(first)
     tasks = list(_tasks(first, twin, forward))
-    if weight and any(first.outputs.values()):
-        tasks += _of_second_order(first, twin, seed, forward, weight)
+    if order == 2 and any(first.outputs.values()):
+        tasks += _of_second_order(first, twin, seed, forward)
     return [task.but(names=names) for task in tasks]
 
 
@@ -136,10 +133,8 @@ class _Point:
         """The arguments, and after them the other leaves by name."""
         call, values = self.first.call, {i: self._values[i] for i in self.leaves}
         numbers = iter(range(len(call.slots)))
-        given = (
-            values.get(next(numbers)) if is_tensor(a) else None for a in jax.tree.leaves(call.args)
-        )
-        args = refill(call.args, given)
+        given = (values.get(next(numbers)) if is_tensor(a) else None for a in call.flat_args[0])
+        args = refill(with_tuples(call.args), given)
         return *args, OrderedDict((call.slots[i].name, values[i]) for i in numbers if i in values)
 
     def _at(self, floats: Tree, fixed: Tree) -> list[Tensor]:
@@ -215,7 +210,8 @@ class _Point:
 
 def _value(opening: AbstractContextManager[Session]) -> Tree:
     with opening as session:
-        return copied(session.run(session.handed(session.tensors)))
+        outputs = session.run(session.handed(session.tensors))
+        return jax.tree.map(lambda y: y.detach().clone(), outputs)
 
 
 def _gradients(opening: AbstractContextManager[Session], cotangents: list[Tensor]) -> list[Tensor]:
@@ -231,16 +227,30 @@ def _tangents(session: Session, slot: int, tangent: Tensor) -> list[Tensor | Non
         for module in session.call.modules:  # an attribute hides the parameter of its name
             own = module.named_parameters(recurse=False, remove_duplicate=False)
             module.__dict__.update({name: handed[slot] for name, a in own if a is weight})
-        outputs = jax.tree.leaves(session.run(handed))
+        with _Substitute(weight, handed[slot]):
+            outputs = jax.tree.leaves(session.run(handed))
         return [copied(forward_ad.unpack_dual(y).tangent) for y in outputs]
 
 
-def _of_second_order(
-    first: First, twin: First | None, seed: int, forward: bool, weight: Weight
-) -> Iterator[Task]:
+class _Substitute(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Hands operators one tensor in place of another, by whatever route that came."""
+
+    def __init__(self, old: Tensor, new: Tensor) -> None:
+        super().__init__()
+        self._swap = lambda leaf: new if leaf is old else leaf
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = jax.tree.map(self._swap, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _of_second_order(first: First, twin: First | None, seed: int, forward: bool) -> Iterator[Task]:
     """The gradient as a function: of the leaves, and then of the cotangent."""
     call, kept = first.call, list(first.outputs.values())
-    dy = [y.new_tensor(weight(i, tuple(y.shape))) for i, y in enumerate(first.cotangents)]
+    dy = [
+        y.new_tensor(plain_cotangent(seed, i, tuple(y.shape)))
+        for i, y in enumerate(first.cotangents)
+    ]
     names = {id(slot.tensor): slot.name for slot in call.slots}
     live = [i for i, slot in enumerate(call.slots) if slot.tensor.requires_grad]
     pairs = {b: a for a, b in _pairs(call, twin.call).items()} if twin else {}
@@ -302,17 +312,6 @@ def _pairs(ours: Call, theirs: Call) -> dict[int, int]:
         ]
         pairs |= {i: j for i, j in found if sum(i == a or j == b for a, b in found) == 1}
     return pairs
-
-
-def _say_what_is_special(first: First) -> None:
-    if first.draws:
-        note("The function draws random numbers, so the random state was held fixed")
-    if any(first.outputs.values()):
-        for name in (name for name, has_graph in first.outputs.items() if not has_graph):
-            skip(name, Refusal("it has no graph, so no gradient flows back from it"))
-    for slot in (slot for slot in first.call.slots if id(slot.tensor) in first.call.upstream):
-        cause = "the function reads a tensor that was computed from it before the check"
-        skip(slot.name, Refusal(cause))
 
 
 def _wanting_gradient(leaf: Any) -> Any:

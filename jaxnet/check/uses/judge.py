@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxnet.check.access.adapters import NUMPY, TORCH, Adapter, Array, Arrays, adapter_of
+from jaxnet.check.access.adapters import NUMPY, TORCH, Adapter, Array, Arrays, adapter_of, are_equal
 from jaxnet.check.access.layout import Leaf
 from jaxnet.check.access.sessions import Habit
 from jaxnet.check.access.site import Site
@@ -18,7 +18,7 @@ from jaxnet.check.attempts import Refusal, scope, skip
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.reports.report import Row
 from jaxnet.check.uses.table import USES, Use
-from jaxnet.check.uses.trial import Changed, Seen, Trial, are_equal
+from jaxnet.check.uses.trial import Changed, Seen, Trial
 from jaxnet.check.verdicts.rooms import slack, underflow
 from jaxnet.check.verdicts.table import decide, held_to
 
@@ -37,7 +37,8 @@ def with_uses(rows: list[Row], site: Site, first: tuple[Arrays, Arrays], rtol: f
         return rows
     judge, others = _Judge(Trial(site, caller, habits, *first), sized, rtol), list[Row]()
     for use in USES:
-        if use.needs in habits and use.name not in scope().unused and judge.open_leaves:
+        is_wanted = use.needs in habits and use.name not in scope().skipped_uses
+        if is_wanted and judge.leaves_for(use):
             others += judge.put_to(use)
     return [*judge.rows.values(), *others]
 
@@ -63,11 +64,10 @@ class _Judge:
     rows: dict[Leaf, Row]
     rtol: float
 
-    @property
-    def open_leaves(self) -> list[Leaf]:
+    def leaves_for(self, use: Use) -> list[Leaf]:
         """Those whose rule gives numbers, and is not known to be wrong."""
-        rows = self.rows.items()
-        return [a for a, row in rows if row.verdict != "wrong" and math.isfinite(row.hand)]
+        rows = ((a, row) for a, row in self.rows.items() if math.isfinite(row.hand) and not row.use)
+        return [leaf for leaf, row in rows if row.verdict != "wrong" or use.is_always]
 
     def put_to(self, use: Use) -> Iterator[Row]:
         """Blame the leaves that fail a use, and give a row for anything else that does."""
@@ -78,8 +78,8 @@ class _Judge:
                     hint = f"{seen.words}. {use.advice}. {accept}"
                     yield Row("wrong", rule, leaf=seen.name, hint=hint, use=use.name)
                     continue
-                hint = f"the rule is right in a plain call, but not {seen.how}. {use.advice}"
-                for leaf in self.open_leaves:
+                hint = f"the rule gives another gradient {seen.how}. {use.advice}"
+                for leaf in self.leaves_for(use):
                     if leaf.number not in seen.ignored and (row := self._fault(leaf, seen)):
                         self.rows[leaf] = replace(row, hint=f"{hint}. {accept}", use=use.name)
         except Refusal as refusal:
@@ -98,7 +98,9 @@ class _Judge:
         got, expected = (leaf.real(on, array, dual=True) for array in pair)
         gaps = on.compute(_gaps, got, expected, underflow(leaf.dtype, 1))
         level = Size(*map(max, size(on, [expected]), size(on, [self._plain[number]])))
-        share = max(slack(self.trial.site.eps) / 2, self.rtol, 2 * np.nan_to_num(row.error))
+        share = max(
+            slack(self.trial.site.eps) / 2, self.rtol, 2 * row.error if row.verdict == "ok" else 0
+        )
         off = size(on, [gaps]) if count_of(on, "isinf", [gaps]) == 0 else Size(math.inf, math.inf)
         error = max(map(ratio, off, level))
         if error <= share:

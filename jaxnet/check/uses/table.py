@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from jaxnet.check.access.adapters import Array, adapter_of, size_of
+from jaxnet.check.access import strides
+from jaxnet.check.access.adapters import Array, adapter_of, are_equal, size_of
 from jaxnet.check.access.sessions import Habit
 from jaxnet.check.attempts import Refusal, scope, skip, users_code
 from jaxnet.check.uses.trial import Changed, Seen, Trial, copies, scaled
@@ -22,12 +23,14 @@ class Use(NamedTuple):
         needs: The habits without which it can show nothing.
         advice: What to look for, or what a caller must not do.
         may_raise: Whether a sound rule may refuse it, since programs can do without it.
+        is_always: Whether it is tried on a rule that is wrong already, or inexact on purpose.
     """
 
     program: Program
     needs: Habit
     advice: str
     may_raise: bool = False
+    is_always: bool = False
 
     @property
     def name(self) -> str:
@@ -43,13 +46,28 @@ def first_call(trial: Trial) -> Iterator[Seen]:
     yield Seen("in the very first call", trial.first)
 
 
-def two_forwards(trial: Trial) -> Iterator[Seen]:
+def two_forwards(trial: Trial) -> Iterator[Seen | Changed]:
     with trial.session() as session:
-        earlier, later = session.forward(), session.elsewhere(trial.other_point)
+        earlier = session.forward()
+        values, later = copies(earlier.outputs), session.elsewhere(trial.other_point)
+        is_kept = all(map(are_equal, copies(earlier.outputs), values))
         earlier.backward(trial.dy)
         gradients = session.gradients()
         later.backward(later.outputs)
+    if not is_kept:
+        yield Changed("output", "the next forward pass writes over the function's output")
     yield Seen("when another forward pass comes before its backward pass", gradients)
+
+
+def used_twice(trial: Trial) -> Iterator[Seen]:
+    if trial.writes.inputs:
+        return  # the second call would get other numbers
+    with trial.session() as session:
+        both = session.twice()
+        _require_same_function(trial, both.outputs[len(trial.dy) :])
+        both.backward(scaled(trial.dy, -1) + scaled(trial.dy, 2))
+        gradients = session.gradients()
+    yield Seen("when one graph calls it twice", gradients)
 
 
 def second_backward(trial: Trial) -> Iterator[Seen]:
@@ -67,27 +85,27 @@ def two_steps(trial: Trial) -> Iterator[Seen]:
         session.forward().backward(scaled(trial.dy, -1))
         session.rewind()
         second = session.forward()
-        is_same = trial.has_values(second.outputs)
+        _require_same_function(trial, second.outputs)
         second.backward(scaled(trial.dy, 2))
         gradients = session.gradients()
-    if not is_same:
-        raise Refusal("the function is another one after a step")
     yield Seen("when two steps add their gradients up in .grad", gradients)
 
 
 def updated_inputs(trial: Trial) -> Iterator[Seen]:
-    with trial.session() as session:
-        session.rewind(trial.other_point)
-        earlier = session.forward()
-        earlier.backward(copies(earlier.outputs))
-        session.gradients()
-        session.rewind()
-        later = session.forward()
-        is_same = trial.has_values(later.outputs)
-        later.backward(trial.dy)
-        gradients = session.gradients()
-    if not is_same:
-        raise Refusal("the function is another one after a step")
+    def after_a_step(is_marked: bool) -> list[Array]:
+        with trial.session() as session:
+            session.rewind(trial.other_point, is_marked)
+            earlier = session.forward()
+            earlier.backward(copies(earlier.outputs))
+            session.gradients()
+            session.rewind((), is_marked)
+            later = session.forward()
+            _require_same_function(trial, later.outputs)
+            later.backward(trial.dy)
+            return list(session.gradients())
+
+    if not trial.is_about_plain(gradients := after_a_step(is_marked=False)):
+        gradients = after_a_step(is_marked=True)  # a sound cache goes by that mark
     yield Seen("after its inputs were updated in place, as an optimiser does", gradients)
 
 
@@ -113,13 +131,19 @@ def dy_layouts(trial: Trial) -> Iterator[Seen]:
             return list(session.gradients())
 
     rank = max((dy.ndim for dy in trial.dy if size_of(dy) > 1), default=0)
-    for how, layout, least_rank in _LAYOUTS:
+    for how, layout, least_rank in strides.OF_COTANGENTS:
         if rank >= least_rank:
-            yield Seen(f"when dy is not contiguous, but {how}", under(trial.dy, layout))
-    if rank and trial.site.is_finite and not trial.writes.cotangents:  # nothing can write to it
-        ones = [0 * dy + 1 for dy in trial.dy]
-        how = "when dy is not contiguous, but one number expanded, as sum sends it"
-        yield Seen(how, under(ones, _expanded), trial.gradient(ones))
+            yield Seen(f"when dy is {how}", under(trial.dy, layout))
+    if rank and trial.site.is_finite and not trial.writes.cotangents:  # nothing can write to these
+        signs = [adapter_of(dy).xp.sign(dy) for dy in trial.dy]  # their sums are exact
+        ways = strides.EXPANSIONS[: 3 if rank > 1 else 1]
+        gradients = [sum(parts) for parts in zip(*(under(signs, way) for way in ways), strict=True)]
+        total = [sum(way(dy) if size_of(dy) > 1 else dy for way in ways) for dy in signs]
+        yield Seen(
+            "when dy is not contiguous, but expanded, as sum sends it",
+            gradients,
+            trial.gradient(total),
+        )
 
 
 def dy_unchanged(trial: Trial) -> Iterator[Changed]:
@@ -221,21 +245,24 @@ def batched_dy(trial: Trial) -> Iterator[Seen]:
 
 USES = (
     Use(repeats, Habit.STATE, "Look for a race, or for memory that is never written"),
-    Use(first_call, Habit.STATE, "Does autotuning leave its trial runs in the result?"),
+    Use(first_call, Habit.STATE, "Autotuning may leave its trial runs in the result"),
     Use(
         dy_unchanged,
         Habit.MEMORY,
         "Until it is mended, never add its output to another branch, as a residual does",
+        is_always=True,
     ),
     Use(
         inputs_unchanged,
         Habit.MEMORY,
         "Until it is mended, pass it nothing that is read again, or that the layer before saves",
+        is_always=True,
     ),
     Use(
         outputs_unchanged,
         Habit.MEMORY,
         "Until it is mended, never read the output after the backward pass",
+        is_always=True,
     ),
     Use(
         two_forwards,
@@ -252,10 +279,11 @@ USES = (
     Use(
         two_steps,
         Habit.AUTOGRAD,
-        "Does it return a buffer that it reuses, or assign where it should add?",
+        "It may return a buffer that it reuses, or assign where it should add",
         may_raise=True,
     ),
-    Use(inputs_as_given, Habit.AUTOGRAD, "Does it assume strides, or that inputs are distinct?"),
+    Use(used_twice, Habit.AUTOGRAD, "It seems to return a buffer that it reuses", may_raise=True),
+    Use(inputs_as_given, Habit.AUTOGRAD, "It may assume strides, or that its inputs are distinct"),
     Use(dy_layouts, Habit.MEMORY, "Make dy contiguous, or pass all its strides to the kernel"),
     Use(
         output_changed,
@@ -263,24 +291,30 @@ USES = (
         "Save the output with save_for_backward, which guards it, and not as an attribute",
         may_raise=True,
     ),
-    Use(frozen_inputs, Habit.SUBSETS, "Does one gradient hang on whether another is wanted?"),
+    Use(frozen_inputs, Habit.SUBSETS, "One gradient seems to hang on whether another is wanted"),
     Use(unused_outputs, Habit.SUBSETS, "A missing cotangent stands for zeros, in that output only"),
     Use(no_cotangent, Habit.AUTOGRAD, "None stands for zeros", may_raise=True),
-    Use(uncleared_memory, Habit.TENSORS, "Some entries are never written", may_raise=True),
-    Use(create_graph, Habit.AUTOGRAD, "Does it branch on torch.is_grad_enabled()?", may_raise=True),
+    Use(
+        uncleared_memory,
+        Habit.TENSORS,
+        "Some entries are never written",
+        may_raise=True,
+        is_always=True,
+    ),
+    Use(create_graph, Habit.AUTOGRAD, "It may branch on torch.is_grad_enabled()", may_raise=True),
     Use(
         offloading,
         Habit.AUTOGRAD,
-        "Does it rely on a saved tensor's identity or attributes?",
+        "It may rely on a saved tensor's identity or attributes",
         may_raise=True,
     ),
     Use(
         updated_inputs,
         Habit.AUTOGRAD,
-        "Does it cache something by a tensor's identity or address?",
+        "It may cache something by a tensor's identity or address",
         may_raise=True,
     ),
-    Use(batched_dy, Habit.AUTOGRAD | Habit.SEARCHED, "Does it write in place, or count axes?"),
+    Use(batched_dy, Habit.AUTOGRAD | Habit.SEARCHED, "It may write in place, or count axes"),
 )
 """In the order in which they are tried. A leaf is blamed for the first that it fails."""
 
@@ -291,7 +325,7 @@ def skip_uses(names: Iterable[str]) -> list[str]:
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"skip names {unknown}, expected some of {known}")
     for name in names:
-        scope().unused.add(name)
+        scope().skipped_uses.add(name)
         skip(f"the use {name}", Refusal("it is named in skip="))
     return names
 
@@ -313,36 +347,19 @@ def nan_in_new_memory() -> Iterator[None]:
 
 
 def _halves(count: int) -> Iterator[set[int]]:
-    """Sets and their complements, so that for any two numbers, one holds the first alone."""
-    for bit in range(max(count - 1, 0).bit_length()):
-        yield from ({i for i in range(count) if i >> bit & 1 == side} for side in (0, 1))
+    """Sets and then their complements: the first number alone, and enough to part any two."""
+    everything, bits = set(range(count)), range(max(count - 1, 0).bit_length())
+    sets = [{i for i in everything if i >> bit & 1} for bit in bits] + [{0}] * (count > 2)
+    for part in sets:
+        yield from (part, everything - part)
 
 
-def _sliced(dy: Array) -> Array:
-    return adapter_of(dy).xp.concat([-dy, dy], axis=-1)[..., dy.shape[-1] :]
-
-
-def _spaced(dy: Array) -> Array:
-    return adapter_of(dy).xp.stack([dy, -dy], axis=-1)[..., 0]
-
-
-def _transposed(dy: Array) -> Array:
-    xp, reverse = adapter_of(dy).xp, tuple(range(dy.ndim))[::-1]
-    flat = xp.reshape(xp.permute_dims(dy, reverse), (-1,))
-    return xp.permute_dims(xp.reshape(flat, dy.shape[::-1]), reverse)
-
-
-def _expanded(dy: Array) -> Array:
-    xp = adapter_of(dy).xp
-    return xp.broadcast_to(xp.reshape(dy, (-1,))[:1], dy.shape)
+def _require_same_function(trial: Trial, outputs: list[Array]) -> None:
+    if not trial.has_values(outputs):
+        raise Refusal("the function is another one in its second call")
 
 
 _REVERSIBLE = (
     "the backward pass writes .grad itself, as a reversible network's does, which rebuilds its "
     "input from its output. So never change that output in place"
-)
-_LAYOUTS = (
-    ("a slice of longer rows, as cat sends it", _sliced, 2),
-    ("transposed", _transposed, 2),
-    ("every other entry, as stack sends it", _spaced, 1),
 )

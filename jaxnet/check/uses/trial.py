@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxnet.check.access.adapters import Array, Arrays, adapter_of, is_tensor
+from jaxnet.check.access.adapters import Arrays, are_equal, is_tensor
 from jaxnet.check.access.compiled import settings
-from jaxnet.check.access.sessions import Caller, Habit
+from jaxnet.check.access.sessions import Caller, Habit, rolled
 from jaxnet.check.access.site import Site
-from jaxnet.check.access.sizes import count_of, distance
+from jaxnet.check.access.sizes import distance, size, times
+from jaxnet.check.attempts import note
 from jaxnet.check.programs.running import afresh
 from jaxnet.check.signatures import label_of
+from jaxnet.check.verdicts import values
 
 NAMED = 3
 """A hint names this many leaves, and counts the rest."""
@@ -25,7 +27,7 @@ class Seen(NamedTuple):
     """The gradients that a use got.
 
     Attributes:
-        how: The use, in words that follow “it is right, but not”.
+        how: The use, in words that follow “it gives another gradient”.
         gradients: What it got.
         expected: What it should have got, unless that is the plain gradient.
         ignored: The leaves that it says nothing about.
@@ -96,10 +98,9 @@ class Trial:
 
     @cached_property
     def other_point(self) -> Arrays:
-        """One at which each entry lies nearer to 0, which most domains allow."""
+        """One with each entry in another place and nearer to 0, which most domains allow."""
         site, on = self.site, self.site.on
-        parts = zip(site.x, on.uniform(site.x, np.random.default_rng(0)), strict=True)
-        return site.arguments([on.working(x) * (0.75 + u / 5) for x, u in parts])
+        return [rolled(x) for x in site.arguments(times(on, site.x, 0.75))]
 
     @cached_property
     def writes(self) -> Writes:
@@ -114,8 +115,12 @@ class Trial:
                 [not are_equal(*pair) for pair in zip(now, then, strict=True)]
                 for now, then in zip(watched, before, strict=True)
             )
-        found = zip(once.inputs, early, late, strict=True)
-        names = [(a.name, "forward" if e else "backward") for a, e, b in found if e or b]
+        names = []
+        for given, by_forward, by_backward in zip(once.inputs, early, late, strict=True):
+            if by_forward and not given.array.requires_grad:  # as running statistics are
+                note(f"The forward pass changes {given.name}, which was taken for its state")
+            elif by_forward or by_backward:
+                names.append((given.name, "forward" if by_forward else "backward"))
         return Writes(names, any(outputs), any(cotangents))
 
     @property
@@ -123,13 +128,21 @@ class Trial:
         return set(self.caller.unseen)
 
     def has_values(self, outputs: Arrays) -> bool:
-        """Whether outputs share half their digits with the function's values at the point."""
+        """Whether outputs are the function's values at the point, but for rounding."""
         site, layout = self.site, self.site.compiled.outputs
         if [tuple(y.shape) for y in outputs] != [leaf.shape for leaf in layout.leaves]:
             return False
         y = layout.reals(site.on, [y.detach() if is_tensor(y) else y for y in outputs])
-        is_finite = count_of(site.on, "isfinite", y) == site.finite_outputs
-        return is_finite and distance(site.on, y, site.y).peak <= site.eps**0.5 * site.height.peak
+        return not values.difference(site, y, "differs")
+
+    def is_about_plain(self, gradients: Arrays) -> bool:
+        """Whether gradients share half their digits with the plain ones."""
+        site, layout = self.site, self.site.compiled.inputs
+        pairs = zip(*(layout.reals(site.on, side) for side in (gradients, self.plain)), strict=True)
+        share = site.eps**0.5
+        return all(
+            distance(site.on, [a], [b]).peak <= share * size(site.on, [b]).peak for a, b in pairs
+        )
 
     def names(self, leaves: Collection[int]) -> str:
         """Some leaves, in words."""
@@ -146,11 +159,3 @@ def copies(arrays: Arrays) -> Arrays:
 
 def scaled(arrays: Arrays, factor: float) -> Arrays:
     return [array * factor for array in arrays]
-
-
-def are_equal(first: Array, second: Array) -> bool:
-    """Whether two arrays of one shape hold the same numbers, and NaN in the same places."""
-    if is_tensor(first) and first.dtype == second.dtype and first.equal(second):
-        return True
-    xp = adapter_of(first).xp
-    return bool(xp.all((first == second) | ((first != first) & (second != second))))
