@@ -32,7 +32,8 @@ def parameter_names(f: Callable[..., Any], count: int) -> list[str]:
         is_torch = type(owner).__module__.startswith("torch.") or hasattr(owner, "named_buffers")
         parameters = inspect.signature(getattr(owner, "forward", f) if is_torch else f).parameters
         names = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        names = names[is_torch and names[:1] == ["ctx"] :]
+        setup = getattr(owner, "setup_context", None)  # without its own, `forward` takes a context
+        names = names[getattr(setup, "__module__", "") == "torch.autograd.function" :]
     return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
 
 

@@ -150,8 +150,9 @@ def test_a_graph_that_the_user_made_before_is_not_entered():
     assert verdicts(report(lambda x: x * hidden, leaf(4))) == {"x": "ok"}
     found = report(lambda x: encoder(x) * hidden, leaf(4))
     assert verdicts(found) == {"x": "ok"}
-    assert [cause.partition(":")[0] for cause in found.skipped] == ["weight", "bias"]
+    assert [cause.partition(":")[0] for cause in found.skipped][:2] == ["weight", "bias"]
     assert encoder.weight.grad is None
+    assert jn.check_finite(lambda: (0 * hidden).sqrt(), raises=False).verdict == "inconclusive"
     hidden.sum().backward()
 
 
@@ -338,8 +339,20 @@ def test_a_model_that_an_object_holds_and_packed_sequences():
     assert jn.check_vjp(nn.RNN(2, 2), packed._replace(data=packed.data.detach().requires_grad_()))
 
 
+def test_a_size_among_the_arguments():
+    assert jn.check_vjp(torch.reshape, leaf(2, 3), torch.Size([3, 2]))
+
+
 def test_forward_mode_reaches_a_weight_by_any_route():
     model = nn.Linear(2, 1)
     assert jn.check_jvp(
         lambda x: model(x) + sum(p.square().sum() for p in model.parameters()), leaf(2)
     )
+
+
+def test_a_context_is_no_argument_whatever_it_is_called():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda self, x: 2 * x)
+        backward = staticmethod(lambda self, dy: 2 * dy)
+
+    assert verdicts(report(Double.apply, leaf(2))) == {"x": "ok"}

@@ -76,11 +76,11 @@ def copied(tree: Tree, like: Tree = None) -> Tree:
     return jax.tree.map(copy, tree, tree if like is None else like)
 
 
-def with_tuples(tree: Tree) -> Tree:
+def with_tuples(tree: Tree, kind: type = tuple) -> Tree:
     """The tree with plain tuples for PyTorch's own, which JAX does not open or cannot refill."""
 
     def is_its_own(node: Any) -> bool:
-        return isinstance(node, tuple) and type(node).__module__.startswith("torch")
+        return isinstance(node, kind) and type(node).__module__.startswith("torch")
 
     return jax.tree.map(lambda a: tuple(a) if is_its_own(a) else a, tree, is_leaf=is_its_own)
 

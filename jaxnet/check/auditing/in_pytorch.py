@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from jaxnet.check.access.adapters import TORCH, is_float, is_tensor
-from jaxnet.check.access.tensors import copy_like
+from jaxnet.check.access.tensors import copy_like, detached
 from jaxnet.check.attempts import Refusal, users_code
 from jaxnet.check.auditing.rules import Check, Found, Rule
 from jaxnet.check.pytorch.calls import Call, uncompiled
@@ -134,7 +134,7 @@ class _Rule:
         if (found := self._on_its_plane(call, check, rows)) is not None:
             return found
         # The blocks of a reversible network hand each other values in place of gradients.
-        is_passing_on = any(a is not call and a.name == call.name for a in self.everything)
+        is_passing_on = any(a is not call and a.is_reached for a in self.everything)
         if is_passing_on and not any(row.use for row in rows) and self.program.is_right(check):
             return [Row("inconclusive", self.name, hint=_ONLY_TOGETHER)]
         return None
@@ -197,20 +197,18 @@ def _would_show(row: Row, call: Seen, others: list[Seen], found: Row) -> bool:
 def _on_plane(call: Seen, others: list[Seen]) -> Callable[[Tensor], Tree]:
     columns = zip(call.live, *(other.live for other in others), strict=True)
     points = [torch.stack([a.detach() for a in column], -1) for column in columns]
+    are_live = [is_tensor(a) and a.requires_grad for a in jax.tree.leaves(call.args)]
+    leaves = jax.tree.leaves(detached(call.args))
 
     def function(place: Tensor) -> Tree:
-        wide = (a.to(torch.promote_types(a.dtype, place.dtype)) for a in points)
-        moved = (a[..., 0] + ((a[..., 1:] - a[..., :1]) * place).sum(-1) for a in wide)
+        def wide(tensor: Tensor) -> Tensor:
+            return tensor.to(torch.promote_types(tensor.dtype, place.dtype), copy=True)
 
-        def operand(leaf: Any) -> Any:
-            if not (is_tensor(leaf) and is_float(leaf)):
-                return leaf
-            return (
-                copy_like(next(moved), leaf)
-                if leaf.requires_grad
-                else leaf.to(torch.promote_types(leaf.dtype, place.dtype), copy=True)
-            )
-
-        return call.function(*refill(call.args, map(operand, jax.tree.leaves(call.args))))
+        moved = (a[..., 0] + ((a[..., 1:] - a[..., :1]) * place).sum(-1) for a in map(wide, points))
+        operands = (
+            copy_like(next(moved), a) if is_live else wide(a) if is_tensor(a) and is_float(a) else a
+            for a, is_live in zip(leaves, are_live, strict=True)
+        )
+        return call.function(*refill(call.args, operands))
 
     return function

@@ -50,7 +50,7 @@ def births(f: Callable[..., Tree], args: tuple[Tree, ...], seed: int) -> Births:
     leaves = [i for i, slot in enumerate(call.slots) if slot.tensor.requires_grad]
     with call.session(leaves=leaves) as session, users_code():
         once = session.forward()
-        if not any(y.requires_grad for y in once.outputs):
+        if not (leaves and any(y.requires_grad for y in once.outputs)):
             return "nothing", []
         has_nan = any(y.isnan().any() for y in once.outputs)
         once.send(cotangents_for(once.outputs, seed, masked=False))

@@ -152,6 +152,7 @@ def _watched(
     left_out |= {slot.name: _UPSTREAM for slot in slots if id(slot.tensor) in upstream}
     constants = (slot for i, slot in enumerate(slots) if i not in kept and differentiates)
     left_out |= {slot.name: _CONSTANT for slot in constants if slot.tensor.requires_grad}
+    left_out |= {"a graph from before the check": _EARLIER} if attached else {}
     left_out |= {"some weights": _MADE} if spy.made else {}
     found: dict[str, Any] = {"modules": list(spy.modules.values()), "narrows": spy.narrows}
     return First(
@@ -204,5 +205,6 @@ def _names(call: Call, spy: Spy) -> dict[int, str]:
 
 _NO_GRAPH = "it has no graph, so no gradient flows back from it"
 _UPSTREAM = "the function reads a tensor that was computed from it before the check"
+_EARLIER = "the function reads one of its tensors, which was taken for a constant"
 _CONSTANT = "the function closes over it and gives it no gradient, so it was taken for a constant"
 _MADE = "the function makes them itself, so call it once first if they are to be checked"

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import torch
 from torch.autograd import forward_ad
+from torch.nn.utils.rnn import PackedSequence
 
 from jaxnet.check.access.adapters import is_float, is_tensor
 from jaxnet.check.access.compiled import Subject, Task, plain_cotangent, require_few_entries
@@ -134,7 +135,7 @@ class _Point:
         call, values = self.first.call, {i: self._values[i] for i in self.leaves}
         numbers = iter(range(len(call.slots)))
         given = (values.get(next(numbers)) if is_tensor(a) else None for a in call.flat_args[0])
-        args = refill(with_tuples(call.args), given)
+        args = refill(with_tuples(call.args, PackedSequence), given)
         return *args, OrderedDict((call.slots[i].name, values[i]) for i in numbers if i in values)
 
     def _at(self, floats: Tree, fixed: Tree) -> list[Tensor]:
