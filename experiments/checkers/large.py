@@ -19,6 +19,7 @@ from torch.nn import functional
 
 import jaxnet as jn
 from experiments import style
+from jaxnet.check.uses.judge import with_uses
 
 SHORTEST_PASS = 0.1
 """A pass counts as at least so many seconds."""
@@ -128,7 +129,7 @@ def score(kernels: tuple[Callable[[], Kernel], ...]) -> None:
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         rows = list(pool.map(_measure, *zip(*cases, strict=True)))
-    columns = ["kernel", "reference", "fault", "verdict", "s", "passes", "GB", "bytes to NumPy"]
+    columns = ["kernel", "reference", "fault", "verdict", "s", "passes", "+ uses", "GB", "to NumPy"]
     style.table(columns, rows)
 
 
@@ -157,15 +158,31 @@ def _measure(build: Callable[[], Kernel], fault: str, has_reference: bool) -> li
     one_pass = max(_time_of_pass(function, args), _time_of_pass(plain, args), SHORTEST_PASS)
     spoil = _identity_with(FAULTS[fault], args[0])
     checked = function if fault == "none" else lambda x, *rest: function(spoil(x), *rest)
-    with copies_to_numpy() as sizes:
+    with copies_to_numpy() as sizes, _time_in_uses() as in_uses:
         began = time.perf_counter()
         report = jn.check_vjp(
             checked, *args, reference=plain if has_reference else None, raises=False
         )
         seconds = time.perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    costs = f"{seconds:.1f}", round(seconds / one_pass), f"{peak:.1f}", sum(sizes)
+    passes = (round(part / one_pass) for part in (seconds - sum(in_uses), sum(in_uses)))
+    costs = f"{seconds:.1f}", *passes, f"{peak:.1f}", sum(sizes)
     return [build.__name__, "yes" if has_reference else "no", fault, report.verdict, *costs]
+
+
+@contextmanager
+def _time_in_uses() -> Iterator[list[float]]:
+    """The seconds that checks spend meanwhile on the uses after the plain one."""
+    spent: list[float] = []
+
+    def timed(*args: Any) -> Any:
+        began = time.perf_counter()
+        rows = with_uses(*args)
+        spent.append(time.perf_counter() - began)
+        return rows
+
+    with mock.patch("jaxnet.check.engine.with_uses", timed):
+        yield spent
 
 
 def _time_of_pass(f: Callable[..., Any], args: tuple[Any, ...]) -> float:

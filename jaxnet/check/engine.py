@@ -55,11 +55,13 @@ def check(
     received: list[Any] | None = None,
     explain: bool = True,
     hasty: bool = False,
+    goes_on: bool = False,
 ) -> list[Row]:
     """One row for each leaf of `args`, a tree of floats, or one that says why there are none.
 
     `received` is a cotangent that the rule really gets, with an array for each float output.
     Unless `explain`, no time is spent on hints. If `hasty`, ladders only confirm a fault.
+    If it `goes_on`, a wrong leaf may be so on purpose, and the others are put to every use.
     """
     if is_traced((args, fixed)):
         raise TypeError("a check needs values, but got tracers: call it outside jit, vmap and grad")
@@ -97,7 +99,7 @@ def check(
             rows = [_with_birthplace(row, as_run, plan.main.values) for row in rows]
 
         # Every other use of the rule must give the same gradient.
-        return with_uses(rows, as_run, first, rtol or 0)
+        return with_uses(rows, as_run, first, rtol or 0, goes_on)
 
 
 @dataclass(frozen=True, eq=False)

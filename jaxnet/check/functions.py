@@ -164,7 +164,7 @@ def rows_of(
     for task in tasks:
         rule = name + " (second order)" * (task.subject.order == 2)
         try:
-            rows += check(rule, *task, seed, rtol=rtol, hasty=hasty)
+            rows += check(rule, *task, seed, rtol=rtol, hasty=hasty, goes_on=bool(inexact))
         except Refusal as refusal:
             if task.subject.order == 1:
                 raise

@@ -193,7 +193,9 @@ def test_a_use_catches_its_fault_and_can_be_skipped(name):
     assert found.verdict == "wrong"
     assert {row.use for row in found.rows if row.fails} == {name}
     assert f"skip=['{name}']" in next(row.hint for row in found.rows if row.fails)
-    follows = ["used_twice"] * (name == "two_steps")  # one fault fails both
+    follows = {"two_steps": ["used_twice"], "repeats": ["two_forwards"]}.get(
+        name, []
+    )  # it moves on
     accepted, mended = checked(True, skip=[name, *follows]), checked(False)
     assert accepted
     assert f"Done without the use {name}" in repr(accepted)
@@ -412,6 +414,8 @@ def test_a_cache_of_a_weight_must_follow_its_updates(goes_by_version):
 def test_a_rule_that_is_inexact_on_purpose_must_still_leave_dy_alone():
     f = rule(lambda ctx, x: x.sign(), lambda ctx, dy: dy.mul_(0.5))
     assert report(lambda x: f(x), leaf(4), inexact=["x"]).rows[-1].use == "dy_unchanged"
+    g, (b,) = two_forwards(True)
+    assert not report(lambda a, b: a.detach() + 2 * a + g(b), leaf(4), b, inexact=["a"])
 
 
 def test_state_that_a_forward_pass_keeps_in_an_argument_is_mentioned():

@@ -89,7 +89,7 @@ class Caller(NamedTuple):
     habits: Habit
     first: tuple[Arrays, Arrays] | None = None
     unseen: Collection[int] = ()
-    repeats: int = 2
+    repeats: int = 1
     is_guarded: bool = False
 
 

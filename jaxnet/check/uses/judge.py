@@ -29,14 +29,20 @@ MARGIN = 4
 """An entry may be off by this many times the most that it was seen to change by then."""
 
 
-def with_uses(rows: list[Row], site: Site, first: tuple[Arrays, Arrays], rtol: float) -> list[Row]:
-    """The rows of the site's leaves, of which some may be wrong now, and any for other arrays."""
+def with_uses(
+    rows: list[Row], site: Site, first: tuple[Arrays, Arrays], rtol: float, goes_on: bool
+) -> list[Row]:
+    """The rows of the site's leaves, of which some may be wrong now, and any for other arrays.
+
+    Once a leaf is wrong in a plain call, few uses are tried, unless the check `goes_on` from there.
+    """
     caller, leaves = site.compiled.subject.caller, site.compiled.inputs.leaves
     sized = dict(zip((leaf for leaf in leaves if leaf.size), rows, strict=True))
     if not (caller and (habits := _habits(site, caller.habits))):
         return rows
     judge, others = _Judge(Trial(site, caller, habits, *first), sized, rtol), list[Row]()
-    for use in USES:
+    is_worth_all = goes_on or not any(row.verdict == "wrong" for row in rows)
+    for use in (use for use in USES if is_worth_all or use.is_always):
         is_wanted = use.needs in habits and use.name not in scope().skipped_uses
         if is_wanted and judge.leaves_for(use):
             others += judge.put_to(use)

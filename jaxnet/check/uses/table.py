@@ -49,11 +49,10 @@ def first_call(trial: Trial) -> Iterator[Seen]:
 def two_forwards(trial: Trial) -> Iterator[Seen | Changed]:
     with trial.session() as session:
         earlier = session.forward()
-        values, later = copies(earlier.outputs), session.elsewhere(trial.other_point)
-        is_kept = all(map(are_equal, copies(earlier.outputs), values))
+        values, _later = copies(earlier.outputs), session.elsewhere(trial.other_point)
+        is_kept = all(map(are_equal, earlier.outputs, values))
         earlier.backward(trial.dy)
         gradients = session.gradients()
-        later.backward(later.outputs)
     if not is_kept:
         yield Changed("output", "the next forward pass writes over the function's output")
     yield Seen("when another forward pass comes before its backward pass", gradients)
@@ -96,7 +95,7 @@ def updated_inputs(trial: Trial) -> Iterator[Seen]:
         with trial.session() as session:
             session.rewind(trial.other_point, is_marked)
             earlier = session.forward()
-            earlier.backward(copies(earlier.outputs))
+            earlier.backward(trial.dy)
             session.gradients()
             session.rewind((), is_marked)
             later = session.forward()

@@ -47,8 +47,9 @@ class Changed(NamedTuple):
 
 
 class Writes(NamedTuple):
-    """What one plain call wrote over. An input comes with the pass that did it."""
+    """What one plain call gave, and wrote over. An input comes with the pass that did it."""
 
+    gradients: Arrays
     inputs: list[tuple[str, str]]
     outputs: bool
     cotangents: bool
@@ -91,9 +92,13 @@ class Trial:
         assert rule
         return list(rule(self.site.arguments(), self.site.fixed, dy))
 
-    @cached_property
+    @property
     def plain(self) -> Arrays:
         """The gradient that every use must give."""
+        return self.writes.gradients if Habit.MEMORY in self.habits else self._unwatched
+
+    @cached_property
+    def _unwatched(self) -> Arrays:
         return self.gradient(self.dy)
 
     @cached_property
@@ -111,6 +116,7 @@ class Trial:
             watched = inputs, once.outputs, (dy := once.own(self.dy))
             before = list(map(copies, watched))
             once.send(dy)
+            gradients = session.gradients()
             late, outputs, cotangents = (
                 [not are_equal(*pair) for pair in zip(now, then, strict=True)]
                 for now, then in zip(watched, before, strict=True)
@@ -121,7 +127,7 @@ class Trial:
                 note(f"The forward pass changes {given.name}, which was taken for its state")
             elif by_forward or by_backward:
                 names.append((given.name, "forward" if by_forward else "backward"))
-        return Writes(names, any(outputs), any(cotangents))
+        return Writes(gradients, names, any(outputs), any(cotangents))
 
     @property
     def unseen(self) -> set[int]:
