@@ -23,6 +23,9 @@ T = TypeVar("T")
 LONGEST_CAUSE = 160
 """A report quotes the first sentence of an error, up to so many characters."""
 
+_CALLBACKS = logging.getLogger("jax._src.callback")
+"""It prints what a callback raises."""
+
 _OUT_OF_MEMORY = re.compile(r"MemoryError|RESOURCE_EXHAUSTED|can't allocate memory")
 """Python's, XLA's and PyTorch's words for it. What a callback raises comes back as text."""
 
@@ -101,8 +104,7 @@ def _is_packed(args: tuple[Any, ...], cause: BaseException) -> bool:
 @contextmanager
 def users_code() -> Iterator[None]:
     """Turn what is raised here into a `Refusal`, unless memory has run out."""
-    callbacks = logging.getLogger("jax._src.callback")  # it prints what a callback raises
-    callbacks.addFilter(silence := lambda _: False)
+    _CALLBACKS.addFilter(silence := lambda _: False)
     try:
         yield
     except Exception as error:
@@ -112,7 +114,7 @@ def users_code() -> Iterator[None]:
         innermost = re.split(r"\n(?=\w*Error: )", text)[-1]  # a callback's has its traceback
         raise Refusal(textwrap.shorten(innermost.partition(". ")[0], LONGEST_CAUSE)) from error
     finally:
-        callbacks.removeFilter(silence)
+        _CALLBACKS.removeFilter(silence)
 
 
 @contextmanager

@@ -146,3 +146,24 @@ def test_misuse_names_its_cause():
     with pytest.raises(TypeError, match="two arguments"):
         jn.search(jn.Tanh(), normal(2))
     assert jn.search(jnp.log, -jnp.ones(2), raises=False).verdict == "inconclusive"
+
+
+def test_an_ignored_label_is_tried_only_where_the_code_knows_of_one():
+    def backward(g, z, t):
+        return jnp.zeros_like(z).at[t % len(z)].add(g), None
+
+    labels = jnp.array([0, 2, 1])
+    masked = with_rule(lambda z, t: jnp.where(t == -100, 0, z[t]), backward)
+    assert jn.search(masked, normal(4), labels, budget=2, raises=False).found.endswith("holds -100")
+    assert jn.search(lambda z, t: z[t], normal(4), labels, budget=2)
+
+
+def test_vmap_over_another_axis():
+    flip = jax.extend.core.Primitive("flip")
+    flip.def_abstract_eval(lambda g: g)
+    jax.interpreters.mlir.register_lowering(
+        flip, jax.interpreters.mlir.lower_fun(lambda g: g[..., ::-1], multiple_results=False)
+    )
+    jax.interpreters.batching.primitive_batchers[flip] = lambda g, axes: (flip.bind(*g), *axes)
+    f = with_rule(lambda x: x[::-1], lambda g, x: (flip.bind(0 * x + g),))
+    assert jn.search(f, normal(4), budget=2, raises=False).found.endswith("only under vmap")

@@ -57,16 +57,6 @@ def test_a_flag_and_an_option_of_zero(option, words):
     assert found(f, leaf(3), option) == f"when args[1] is {words}"
 
 
-def test_an_ignored_label_is_tried_only_where_the_code_knows_of_one():
-    def backward(g, z, t):
-        return jnp.zeros_like(z).at[t % len(z)].add(g), None
-
-    labels = jnp.array([0, 2, 1])
-    masked = with_rule(lambda z, t: jnp.where(t == -100, 0, z[t]), backward)
-    assert found(masked, normal(4), labels).endswith("holds -100")
-    assert not found(lambda z, t: z[t], normal(4), labels)
-
-
 @pytest.mark.parametrize("bug", [True, False])
 @pytest.mark.parametrize("groups", [(2, 3, 2), (0, 2, 5, 7)])
 def test_an_empty_group_and_no_groups_that_miss_their_rows(groups, bug):
@@ -85,17 +75,6 @@ def test_an_empty_group_and_no_groups_that_miss_their_rows(groups, bug):
         return torch.cat([dx, 0 * x])[: len(x)], None
 
     assert bool(found(rule(forward, backward), leaf(7), torch.tensor(groups), budget=16)) is bug
-
-
-def test_vmap_over_another_axis():
-    flip = jax.extend.core.Primitive("flip")
-    flip.def_abstract_eval(lambda g: g)
-    jax.interpreters.mlir.register_lowering(
-        flip, jax.interpreters.mlir.lower_fun(lambda g: g[..., ::-1], multiple_results=False)
-    )
-    jax.interpreters.batching.primitive_batchers[flip] = lambda g, axes: (flip.bind(*g), *axes)
-    f = with_rule(lambda x: x[::-1], lambda g, x: (flip.bind(0 * x + g),))
-    assert found(f, normal(4)) == "only under vmap"
 
 
 @pytest.mark.parametrize("fault", ["jvp", "vmap", ""])

@@ -108,8 +108,9 @@ def require_few_entries(count: int) -> None:
 def settings(wide: bool) -> AbstractContextManager[Any]:
     """The JAX settings that a check runs under. The user's return when the block ends."""
     stack = ExitStack()
-    stack.enter_context(jax.debug_nans(False))
-    stack.enter_context(jax.debug_infs(False))
+    for setting in jax.debug_nans, jax.debug_infs:
+        if setting.value:
+            stack.enter_context(setting(False))
     if wide:
         stack.enter_context(jax.enable_x64(True))
     return stack
@@ -155,7 +156,16 @@ def jit_if_faithful(
             is_numpy = isinstance(refusal.__cause__, jax.errors.TracerArrayConversionError)
             if reported and not is_numpy:
                 skip("a trace", refusal)
-    return afresh()(function), None
+
+    def untraced(*args: Any) -> Tree:
+        with afresh():
+            results = function(*args)
+            for leaf in jax.tree.leaves(results):
+                if isinstance(leaf, jax.Array):
+                    jax.block_until_ready(leaf)  # what JAX raises comes only once it is done
+            return results
+
+    return untraced, None
 
 
 @dataclass(frozen=True)
@@ -172,7 +182,7 @@ class Program:
 
     def __call__(self, *args: Any) -> Tree:
         with settings(self.wide), _precision(self.trusted):
-            return jax.block_until_ready(self.function(*args))
+            return self.function(*args)
 
     def promoted(self) -> "Program":
         """The same trace in float64. Code without a trace follows the dtype of its arguments."""

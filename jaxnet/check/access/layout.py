@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeAlias
 
@@ -40,11 +41,11 @@ class Leaf:
     span: slice
     like: Any
 
-    @property
+    @cached_property
     def is_complex(self) -> bool:
         return self.dtype.kind == "c"
 
-    @property
+    @cached_property
     def real_dtype(self) -> np.dtype[Any]:
         return np.finfo(self.dtype).dtype if self.is_complex else self.dtype
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
@@ -55,7 +56,11 @@ class _Pair:
     names: list[str]
 
     def copied(self, tree: Tree, like: Tree = None) -> Tree:
-        return tensors.copied(tree, like) if tensors.has_tensors(self.like) else tree
+        return tensors.copied(tree, like) if self._has_tensors else tree
+
+    @cached_property
+    def _has_tensors(self) -> bool:
+        return tensors.has_tensors(self.like)
 
     def private(self, floats: Tree) -> Tree:
         """Arguments that are laid out like the user's, and may be changed in place."""

@@ -1,0 +1,74 @@
+"""The uses that apply to JAX and NumPy code."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.custom_derivatives import SymbolicZero
+
+import jaxnet as jn
+from tests.check.rules import normal, report
+
+
+def test_an_unknown_use_is_refused_by_every_check():
+    x, layer = normal(2, 2), jn.Tanh()
+    objective = jn.Objective(layer, jn.MeanSquaredError())
+    calls = [(check, jnp.sin, x) for check in (jn.check_vjp, jn.check_jvp, jn.audit, jn.search)]
+    calls += [(jn.check_finite, jnp.sin, x), (jn.check_rule, jnp.sin, jnp.cos, x)]
+    calls += [(jn.check_grad, jnp.sum, jnp.ones_like, x), (jn.check_layer, layer, {}, x)]
+    for check, *args in [*calls, (jn.check_objective, objective, {}, (x, x))]:
+        with pytest.raises(ValueError, match=r"\['races'\], expected some of \['repeats'"):
+            check(*args, skip=["races"])
+
+
+def test_a_numpy_pair_must_leave_dy_alone_but_may_keep_a_cache():
+    def masked(dy, x):
+        dy[x <= 0] = 0
+        return dy
+
+    x, cache = np.float64(normal(3, 4)), {}
+    found = jn.check_rule(lambda x: np.maximum(x, 0), masked, x, raises=False)
+    assert [row.use for row in found.rows if row.fails] == ["dy_unchanged"]
+    assert jn.check_rule(
+        lambda x: (cache.update(y=np.exp(x)), np.exp(x))[1], lambda dy, _: dy * cache["y"], x
+    )
+
+
+@pytest.mark.parametrize("bug", [True, False])
+def test_jax_with_state_on_the_host(bug):
+    host = {}
+
+    def call(function, x, *rest):
+        return jax.pure_callback(function, x, x, *rest, vmap_method="sequential")
+
+    f = jax.custom_vjp(lambda x: call(lambda x: (host.update(x=np.array(x)), np.sin(x))[1], x))
+    slope = lambda x, y, dy: np.asarray(dy) * np.cos(host["x"] if bug else x)  # noqa: E731
+    f.defvjp(lambda x: (y := f(x), (x, y)), lambda saved, dy: (call(slope, *saved, dy),))
+    assert report(f, normal(4)).rows[0].use == ("two_forwards" if bug else "")
+
+
+@pytest.mark.parametrize("fault", ["frozen_inputs", "unused_outputs", ""])
+def test_jax_with_symbolic_zeros(fault):
+    f = jax.custom_vjp(lambda a, b: (a + b, a - b))
+
+    def forward(a, b):
+        return f(a.value, b.value), jnp.float32(a.perturbed or fault != "frozen_inputs")
+
+    def backward(factor, dy):
+        if fault == "unused_outputs" and isinstance(dy[0], SymbolicZero):
+            return None, None
+        u, v = (jnp.zeros(c.shape, c.dtype) if isinstance(c, SymbolicZero) else c for c in dy)
+        return u + v, factor * (u - v)
+
+    f.defvjp(forward, backward, symbolic_zeros=True)
+    found = report(f, normal(3), normal(3, seed=1))
+    assert (bool(found), found.rows[1].use) == (not fault, fault)
+
+
+@pytest.mark.parametrize("bug", [True, False])
+def test_the_second_order_passes_through_the_cotangent(bug):
+    f, cut = jax.custom_vjp(jnp.sin), jax.lax.stop_gradient if bug else lambda dy: dy
+    f.defvjp(lambda x: (jnp.sin(x), x), lambda x, dy: (cut(dy) * jnp.cos(x),))
+    found = report(f, normal(3), order=2)
+    assert [row.verdict for row in found.rows] == ["ok", "ok", "wrong" if bug else "ok"]
+    assert found.rows[2].leaf == "dy"
