@@ -304,3 +304,9 @@ def test_one_entry_among_very_many_is_named(size):
     f = with_rule(tanh, lambda g, x: ((g / jnp.cosh(x) ** 2).at[entry].multiply(2),))
     (row,) = jn.check_vjp(f, x, raises=False).rows
     assert (row.verdict, row.index, row.coverage) == ("wrong", (entry,), "length")
+
+
+def test_an_infinite_claim_at_zero_is_right_where_the_slope_grows_like_a_logarithm():
+    x = jnp.array([0.55, 0.37, 0.4, 0.0, 0.86])
+    (found,) = jn.check_vjp(jax.scipy.special.entr, x, raises=False).rows
+    assert (found.index, found.verdict) == ((3,), "inconclusive")  # the slope is −ln x − 1

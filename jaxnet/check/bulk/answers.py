@@ -18,7 +18,7 @@ from jaxnet.check.reports import words
 from jaxnet.check.reports.report import Row
 from jaxnet.check.reports.rows import Answer, passed
 from jaxnet.check.slopes import ladder
-from jaxnet.check.verdicts.finding import COARSEST, HOPELESS, NO_FINITE_SLOPE
+from jaxnet.check.verdicts.finding import HOPELESS, NO_FINITE_SLOPE, shows_finite_slope
 from jaxnet.check.verdicts.table import Interval, Witnesses, decide
 from jaxnet.core.trees import float_info
 
@@ -31,7 +31,7 @@ def of_not_finite(gradients: Gradients, leaf: Leaf) -> Answer:
     best = _ladder(gradients, leaf, times(on, [hands], 0.0)[0], place)
     row = _row(gradients, leaf, place, interval_of(best))
     slope = row.autodiff
-    if math.isnan(slope) and best.bound < COARSEST * max(abs(best.slope), best.kink, 1):
+    if math.isnan(slope) and shows_finite_slope(best, row.hand):
         slope = float(best.slope)
     truth = Interval(slope, 0) if abs(slope) <= float(float_info(leaf.dtype).max) else None
     verdict = decide(Witnesses(Interval(row.hand, 0), None, truth))

@@ -79,7 +79,8 @@ class Line:
             height = np.abs(point.cotangent).max() * max(
                 np.abs(point.y[point.cotangent != 0]).max(initial=0), 1
             )
-            unit = float(np.fmin(unit, height / np.abs(self.direction.dot(self.claimed))))
+            implied = height / np.abs(self.direction.dot(self.claimed))
+            unit = float(np.fmin(unit, implied)) or unit  # an infinite claim implies nothing
         reach = share * size / float(np.abs(values).max()) / unit
         eps = float(float_info(leaf.dtype).eps)
         return self._sample(unit * ladder.full_ladder(eps, reach, shift))

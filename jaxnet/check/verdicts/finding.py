@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from jaxnet.check.slopes.ladder import Estimate
 from jaxnet.check.verdicts.table import Interval, Verdict, Witnesses, decide
 
 Coverage: TypeAlias = Literal["entries", "probes", "length", ""]
@@ -47,6 +48,15 @@ class Finding:
     @property
     def verdict(self) -> Verdict:
         return decide(self.witnesses)
+
+
+def shows_finite_slope(best: Estimate, hand: float) -> bool:
+    """Whether differences refute a rule that is not finite.
+
+    A slope that grows like a logarithm looks roughly finite, so an infinity takes more to refute.
+    """
+    share = COARSEST**3 if np.isinf(hand) else COARSEST
+    return bool(best.bound < share * max(abs(best.slope), best.kink, 1))
 
 
 TWO_SLOPES = (

@@ -14,7 +14,14 @@ from jaxnet.check.slopes.measure import Measurement, measure
 from jaxnet.check.slopes.probes import probes, worst_entry
 from jaxnet.check.verdicts import allowances
 from jaxnet.check.verdicts.excuses import Dispute, name_of, settle
-from jaxnet.check.verdicts.finding import COARSEST, NO_FINITE_SLOPE, TOO_NOISY, Coverage, Finding
+from jaxnet.check.verdicts.finding import (
+    COARSEST,
+    NO_FINITE_SLOPE,
+    TOO_NOISY,
+    Coverage,
+    Finding,
+    shows_finite_slope,
+)
 from jaxnet.check.verdicts.gradients import Gradients
 from jaxnet.check.verdicts.kinks import Neighbourhood
 from jaxnet.check.verdicts.rooms import slack
@@ -222,7 +229,7 @@ class Formula:
     def _not_finite(self, leaf: Leaf, entry: int) -> Finding:
         measured = measure(Line(self.wide, axis(entry), np.zeros_like(self.claimed)), 0, 0)
         best, slope = measured.best, self.autodiff[entry]
-        if np.isnan(slope) and best.bound < COARSEST * max(abs(best.slope), best.kink, 1):
+        if np.isnan(slope) and shows_finite_slope(best, self.gradients.hand[entry]):
             slope = best.slope
         defined = np.isfinite(self.gradients.as_run.y).all() or measured.excludes(0, 0)
         # An infinite input times a slope of 0 is NaN in any rule that follows the chain rule.
