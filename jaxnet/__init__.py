@@ -13,11 +13,12 @@ from jaxnet.core.chain import Chain, chain
 from jaxnet.core.container import Container
 from jaxnet.core.layer import Layer, LayerError, Mode
 from jaxnet.core.loss import Loss
+from jaxnet.core.mixed import mixed
 from jaxnet.core.summary import Summary, summary
 from jaxnet.core.trace import LayerTrace
-from jaxnet.layers.activations import Gelu, LeakyRelu, Relu, Sigmoid, Softmax, Tanh
+from jaxnet.layers.activations import Gelu, LeakyRelu, Relu, Sigmoid, Silu, Softmax, Tanh
 from jaxnet.layers.attention import Attention
-from jaxnet.layers.branches import Concatenate, Residual, Sum
+from jaxnet.layers.branches import Concatenate, Product, Residual, Sum
 from jaxnet.layers.conv import Conv
 from jaxnet.layers.dense import Dense, Flatten
 from jaxnet.layers.dropout import Dropout
@@ -87,6 +88,7 @@ __all__ = [
     "Objective",
     "Padded",
     "Positions",
+    "Product",
     "PyramidPool",
     "Recurrent",
     "Relu",
@@ -98,6 +100,7 @@ __all__ = [
     "SaveError",
     "Sigmoid",
     "SigmoidCrossEntropy",
+    "Silu",
     "Softmax",
     "SoftmaxCrossEntropy",
     "Stateful",
@@ -121,6 +124,7 @@ __all__ = [
     "fit",
     "load",
     "minimize",
+    "mixed",
     "numerical_estimate",
     "numerical_grad",
     "octave",

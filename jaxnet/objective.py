@@ -36,8 +36,8 @@ class Objective:
     A batch `(x, target, weights)` makes it a weighted mean, over examples or over positions.
 
     Calling it gives J in plain JAX, so `jax.grad(objective)` owes nothing to the hand rules.
-    `grad` and `value_and_grad` use the hand rules alone. Compiled for a CPU, they and `value`
-    reach the same results by the shortcuts in `jaxnet.fast`.
+    `grad` and `value_and_grad` use the hand rules alone. Compiled for a CPU or a GPU, they and
+    `value` reach the same results by the shortcuts in `jaxnet.fast`.
     """
 
     net: Layer

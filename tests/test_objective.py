@@ -84,7 +84,7 @@ def test_per_example_gradients_average_to_the_batchs(params):
     chex.assert_trees_all_close(mean, automatic(params, (X, LABELS))[1], atol=1e-6)
 
 
-def test_a_sweep_over_seeds():
+def test_a_sweep_over_seeds(full_precision):
     def start(key):
         params = NET.init(key, X)
         return params, OBJECTIVE.value_and_grad(params, (X, LABELS))

@@ -23,7 +23,9 @@ class PyTorch:
         self.work, self.reach = work, reach
         self.device = "cuda" if jax.default_backend() == "gpu" else "cpu"
         if self.device == "cuda":  # JAX's defaults there are TF32 and tuned convolutions
-            torch.set_float32_matmul_precision("high")
+            is_exact = jax.config.values["jax_default_matmul_precision"] == "highest"
+            torch.set_float32_matmul_precision("highest" if is_exact else "high")
+            torch.backends.cudnn.allow_tf32 = not is_exact
             torch.backends.cudnn.benchmark = True
         self.model = _module(work.net(), work.weights())
         self.model.to(self.device, memory_format=torch.channels_last).eval()

@@ -50,8 +50,9 @@ def numerical_grad(
         f: The function. It is jitted and batched over the entries, unless it is NumPy code.
         params: The point. Leaves that are not floats are left alone, and come back as None.
         eps: The step of the textbook formula, which then runs exactly as written, in the dtype
-            of `params`, also under `jit` and `vmap`. By default each entry gets the step that
-            suits it, in float64 if `f` allows; see `numerical_estimate`.
+            of `params` with products at full precision, also under `jit` and `vmap`. By default
+            each entry gets the step that suits it, in float64 if `f` allows; see
+            `numerical_estimate`.
         sides: 2 for (f(θ + ε) − f(θ − ε)) / 2ε, or 1 for (f(θ + ε) − f(θ)) / ε.
     """
     if sides not in (1, 2):
@@ -82,7 +83,8 @@ def numerical_grad(
         change = (jnp if isinstance(changes[0], jax.Array) else np).concatenate(changes)
         return _like((change / (sides * eps)).reshape(np.shape(leaf)), leaf)
 
-    with _progress(floats) as report:
+    # A GPU's default products round to 1e-3, which would swamp any difference.
+    with jax.default_matmul_precision("highest"), _progress(floats) as report:
         return refill(floats, [slope(which, report) for which in range(len(leaves))])
 
 

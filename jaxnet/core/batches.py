@@ -1,7 +1,7 @@
 """Examples taken a batch at a time, in compiled code."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ def scan_batches(
     count: int,
     size: int,
     last: int | None = None,
+    scan: Callable[..., Any] = lax.scan,
 ) -> tuple[Carry, Tree]:
     """Scan `f(carry, start, length)` over consecutive batches of `count` examples.
 
@@ -30,7 +31,7 @@ def scan_batches(
         carry, part = f(carry, 0, size)
         parts.append(part)
     elif len(starts):
-        carry, stacked = lax.scan(lambda carry, start: f(carry, start, size), carry, starts)
+        carry, stacked = scan(lambda carry, start: f(carry, start, size), carry, starts)
         parts.append(jax.tree.map(lambda a: lax.collapse(a, 0, 2), stacked))
     if last:
         carry, part = f(carry, count - last, last)

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxnet.core.frozen import Frozen, freeze, thaw
 from jaxnet.core.layer import (
+    Casts,
     Layer,
     LayerError,
     Mode,
@@ -23,8 +24,8 @@ from jaxnet.core.layer import (
     checked,
     child_key,
     require_layer,
-    run_backward,
-    run_forward,
+    run_backward_mixed,
+    run_forward_mixed,
     walk,
 )
 from jaxnet.core.trees import Tree, find, widen_floats
@@ -42,6 +43,7 @@ class Call:
     name: str = field(metadata={"static": True})
     x: Tree
     saved: Frozen
+    casts: Casts | None = None
     loops: Any = np.False_
 
 
@@ -82,8 +84,8 @@ class Container(Layer):
         """A child's `(y, saved)`, given the container's own `params` and `mode`."""
         layer = self._child(name)
         with inside(name):
-            y, saved = run_forward(layer, params.get(name, {}), x, mode.child(name))
-        return y, Call(name, x, freeze(saved))
+            y, saved, casts = run_forward_mixed(layer, params.get(name, {}), x, mode.child(name))
+        return y, Call(name, x, freeze(saved), casts)
 
     def backward_child(
         self, name: str, params: Params, saved: Call, dy: Tree
@@ -96,7 +98,12 @@ class Container(Layer):
                 self, f"saved is {came}, expected what forward_child returned for {name!r}"
             )
         with inside(name):
-            return run_backward(layer, params.get(name, {}), saved.x, thaw(saved.saved), dy)
+            own = params.get(name, {})
+            return run_backward_mixed(layer, own, saved.x, thaw(saved.saved), saved.casts, dy)
+
+    def mixed_operands(self, params: Params, x: Tree, mode: Mode) -> tuple[Params, Tree]:
+        """Each child casts its own."""
+        return params, x
 
     def init_state(self, params: Params) -> Tree:
         self.check_params(params, None)
@@ -171,10 +178,15 @@ class StandIn(Layer):
     plain: Any
 
     def __getattr__(self, name: str) -> Any:
+        if name == "plain":  # `copy` and `pickle` ask before it is set
+            raise AttributeError(name)
         return getattr(self.plain, name)
 
     def init(self, key: Array, x: Tree) -> Params:
         return self.plain.init(key, x)
+
+    def mixed_operands(self, params: Params, x: Tree, mode: Mode) -> tuple[Params, Tree]:
+        return self.plain.mixed_operands(params, x, mode)  # type: ignore[no-any-return]
 
     def init_state(self, params: Params) -> Tree:
         return self.plain.init_state(params)

@@ -17,7 +17,7 @@ from jax import Array
 from jaxnet.core.arrays import as_arrays
 from jaxnet.core.programs.jitted import ROOM_FOR_SHAPES, Jitted, signature, specs
 from jaxnet.core.programs.store import STORE, Entry
-from jaxnet.core.trees import Tree, gradients_for, is_inexact, mismatch
+from jaxnet.core.trees import Tree, gradients_for, is_array, is_inexact, is_real, mismatch, refill
 from jaxnet.core.validate import Description, add_an_axis, printable
 
 Params: TypeAlias = Any
@@ -42,12 +42,14 @@ class Mode:
         state: Running statistics, from `layer.init_state` or `run.state`.
         train: Whether this is training rather than evaluation.
         mask: Which places of a batch of sequences are not padding, or None for all.
+        dtype: Inside `mixed`, the dtype of products.
     """
 
     key: Array | None = None
     state: Tree = None
     train: bool = field(default=False, metadata={"static": True})
     mask: Array | None = None
+    dtype: str | None = field(default=None, metadata={"static": True})
 
     def child(self, name: str) -> "Mode":
         """The mode of the child called `name`: its own key and its share of the state."""
@@ -57,6 +59,12 @@ class Mode:
     def for_rows(self, rows: Any) -> "Mode":
         """The mode for some of the examples, which `rows` indexes."""
         return self if self.mask is None else replace(self, mask=self.mask[rows])
+
+    def narrow(self, tree: Tree) -> Tree:
+        """`tree` with its real floats in `dtype`, if there is one."""
+        if self.dtype is None:
+            return tree
+        return jax.tree.map(lambda a: jnp.asarray(a, self.dtype) if is_real(a) else a, tree)
 
     def at(self, step: Array | int) -> "Mode":
         """The mode for one step of a loop, with a key of its own."""
@@ -81,6 +89,13 @@ class Layer(metaclass=Description):
     @abstractmethod
     def backward(self, params: Params, saved: Any, dy: Tree) -> tuple[Params, Tree]:
         """The gradients for the parameters and the input, given `dy` for the output."""
+
+    def mixed_operands(self, params: Params, x: Tree, mode: Mode) -> tuple[Params, Tree]:
+        """The parameters and the input as both rules get them inside `mixed`.
+
+        A layer that has parameters and takes one array is taken to multiply the two.
+        """
+        return mode.narrow((params, x)) if is_array(x) and jax.tree.leaves(params) else (params, x)
 
     def init_state(self, params: Params) -> Tree:
         """The state before any training."""
@@ -197,8 +212,9 @@ def snake_name(thing: object) -> str:
 
 
 def is_builtin(thing: object) -> bool:
-    """Whether the class of `thing` is one of jaxnet's own, and not a subclass of one."""
-    return type(thing).__module__.startswith("jaxnet.")
+    """Whether `thing`, or what it stands in for, is of one of jaxnet's own classes."""
+    is_ours = type(thing).__module__.startswith("jaxnet.")
+    return is_ours and (not hasattr(thing, "plain") or is_builtin(thing.plain))
 
 
 def checked(layer: Layer, x: Tree) -> Tree:
@@ -221,10 +237,50 @@ def run_backward(
     layer: Layer, params: Params, x: Tree, saved: Any, dy: Tree
 ) -> tuple[Params, Tree]:
     """`layer.backward`, with its gradients held to the shapes and dtypes of `params` and `x`."""
-    dparams, dx = require_pair(
-        layer, "backward", "(dparams, dx)", layer.backward(params, saved, dy)
+    return _gradients(layer, layer.backward(params, saved, dy), params, x)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Casts:
+    """The dtypes in which a layer got the leaves of its `(params, x)`, and gave those of `y`."""
+
+    operands: tuple[Any, ...]
+    output: tuple[Any, ...]
+
+
+def run_forward_mixed(
+    layer: Layer, params: Params, x: Tree, mode: Mode
+) -> tuple[Tree, Any, Casts | None]:
+    """`run_forward` on the operands that `mode.dtype` asks for, and the casts to repeat."""
+    if mode.dtype is None:
+        return *run_forward(layer, params, x, mode), None
+    operands = layer.mixed_operands(params, x, mode)
+    y, saved = run_forward(layer, *operands, mode)
+    return y, saved, Casts(_dtypes(operands), _dtypes(y))
+
+
+def run_backward_mixed(
+    layer: Layer, params: Params, x: Tree, saved: Any, casts: Casts | None, dy: Tree
+) -> tuple[Params, Tree]:
+    """`run_backward` after `run_forward_mixed`. A sum that the rule keeps wide is not rounded."""
+    if casts is None:
+        return run_backward(layer, params, x, saved, dy)
+    gradients = layer.backward(
+        _cast((params, x), casts.operands)[0], saved, _cast(dy, casts.output)
     )
-    return _gradient(layer, "dparams", dparams, params), _gradient(layer, "dx", dx, x)
+    return _gradients(layer, gradients, params, x)
+
+
+def _dtypes(tree: Tree) -> tuple[Any, ...]:
+    return tuple(jnp.result_type(a).name if is_real(a) else None for a in jax.tree.leaves(tree))
+
+
+def _cast(tree: Tree, dtypes: tuple[Any, ...]) -> Tree:
+    leaves = jax.tree.leaves(tree)
+    if len(leaves) < len(dtypes):  # a `dy` with None for the outputs that are integers
+        dtypes = tuple(filter(None, dtypes))
+    return refill(tree, (jnp.asarray(a, to) for a, to in zip(leaves, dtypes, strict=True)))
 
 
 def _fresh_shapes(layer: Layer, x: Tree) -> Entry:
@@ -238,6 +294,11 @@ def require_pair(layer: Layer, rule: str, expected: str, result: Any) -> tuple[A
         came = f"{len(result)} values" if isinstance(result, tuple) else "a single value"
         raise LayerError(layer, f"{rule} returned {came}, expected the pair {expected}")
     return result
+
+
+def _gradients(layer: Layer, result: Any, params: Params, x: Tree) -> tuple[Params, Tree]:
+    dparams, dx = require_pair(layer, "backward", "(dparams, dx)", result)
+    return _gradient(layer, "dparams", dparams, params), _gradient(layer, "dx", dx, x)
 
 
 def _gradient(layer: Layer, name: str, gradient: Tree, of: Tree) -> Tree:

@@ -27,6 +27,11 @@ def is_inexact(leaf: Any) -> bool:
     return isinstance(leaf, float | complex)
 
 
+def is_real(leaf: Any) -> bool:
+    """Whether `leaf` holds real floats."""
+    return is_inexact(leaf) and not jnp.iscomplexobj(leaf)
+
+
 def is_traced(tree: Tree) -> bool:
     """Whether `jit`, `vmap` or `grad` hides the value of any leaf."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
@@ -48,6 +53,14 @@ def widen(x: Array) -> Array:
 def widen_floats(tree: Tree) -> Tree:
     """`tree` with each float leaf in at least float32."""
     return jax.tree.map(lambda leaf: widen(leaf) if is_inexact(leaf) else jnp.asarray(leaf), tree)
+
+
+def times(a: Array, b: Array, subscripts: str = "ij,jk->ik") -> Array:
+    """A product in at least float32. If either is in bfloat16, the other is rounded to it first."""
+    if jnp.bfloat16 not in (a.dtype, b.dtype):
+        return jnp.einsum(subscripts, a, b)
+    factors = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    return jnp.einsum(subscripts, *factors, preferred_element_type=jnp.float32)
 
 
 def float_info(dtype: Any) -> Any:

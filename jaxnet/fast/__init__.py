@@ -1,1 +1,1 @@
-"""Faster ways to the same gradients on a CPU. Each is tested against the plain rules."""
+"""Faster ways to the same gradients on a CPU or a GPU, each tested against the plain rules."""

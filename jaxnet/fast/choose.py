@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxnet.core.batches import count_rows
 from jaxnet.core.layer import Layer, Mode, Params, walk
 from jaxnet.core.loss import Loss
+from jaxnet.core.mixed import Mixed
 from jaxnet.core.trace import Visit, visited_shapes
 from jaxnet.core.trees import Tree, is_traced
 from jaxnet.core.validate import require_rows
@@ -20,7 +21,7 @@ from jaxnet.fast.costs import SWAPPED_ENTRY
 from jaxnet.fast.images import needs_images, with_image_twins
 from jaxnet.fast.pixels import BATCH_LAST, CHANNELS_LAST, Use
 from jaxnet.fast.table import facts, is_sequence_model
-from jaxnet.fast.twins import with_fused_head, with_twins
+from jaxnet.fast.twins import for_gpu, with_fused_head, with_twins
 
 LONGEST_SIDE = 1024
 """The twins' maps on pixels grow with the square of a side, so larger images get no twins."""
@@ -44,20 +45,44 @@ def fastest(
 
     Given a loss, the results must add up over parts of the batch. Only if it `trains` does
     `compute` run the backward rules, and unless it `reads_output`, it only passes that to the loss.
-    The shortcuts are for code that is compiled for a single CPU.
+    The shortcuts are for code that is compiled for a single CPU or GPU.
     """
     plain = partial(compute, net, loss, *batch)
     if not is_traced((params, batch)) or not jax.sharding.get_abstract_mesh().empty:
         return plain()
+    routes = {}
+    if (found := _for_cpu(net, loss, params, batch, mode, trains, reads_output)) is not None:
+        twin, twin_loss, size = found
+        whole = partial(compute, twin, twin_loss)
+        is_whole = size == count_rows(batch[0])
+        routes["cpu"] = (
+            partial(whole, *batch) if is_whole else partial(in_chunks, whole, batch, size)
+        )
+    if (twins := for_gpu(net, loss, batch[1])) != (net, loss):
+        routes["cuda"] = partial(compute, *twins, *batch)
+    if not routes:
+        return plain()
+    plain_once = jax.jit(plain)  # traced here for its error messages, and reused below
+    plain_once.eval_shape()
+    return lax.platform_dependent(**routes, default=plain_once)
 
+
+def _for_cpu(
+    net: Layer,
+    loss: Loss | None,
+    params: Params,
+    batch: tuple[Tree, Tree, Array | None],
+    mode: Mode,
+    trains: bool,
+    reads_output: bool,
+) -> tuple[Layer, Loss | None, int] | None:
+    """The twins of the network and the loss, and the examples to take at a time, if any differs."""
     x, twin, twin_loss = batch[0], net, loss
     if not reads_output:
         twin, twin_loss = with_fused_head(twin, loss, batch[1])
     seen = cache(partial(visited_shapes, twin, params, x, mode))
     size = count = count_rows(x)
-    has_twins = needs_images(net) and all(
-        jnp.result_type(leaf) in ("float32", "float64") for leaf in jax.tree.leaves(params)
-    )
+    has_twins = needs_images(net) and _in_full_precision(net, params, mode)
     if has_twins and not trains and (front := image_part(twin)) and treats_alone(front, mode):
         piece = chunk_size(front, seen(), {}, count)
         twin = with_front_in_chunks(
@@ -68,14 +93,7 @@ def fastest(
             size = chunk_size(twin, seen(), params, count)
         twin = _for_images(twin, seen(), size / count, mode, trains) if has_twins else twin
     twin = with_twins(twin, x)
-    if size == count and twin == net:
-        return plain()
-
-    plain_once = jax.jit(plain)  # traced here for its error messages, and reused below
-    plain_once.eval_shape()
-    fast = partial(compute, twin, twin_loss)
-    fast = partial(fast, *batch) if size == count else partial(in_chunks, fast, batch, size)
-    return lax.platform_dependent(cpu=fast, default=plain_once)
+    return None if size == count and twin == net else (twin, twin_loss, size)
 
 
 def fastest_output(net: Layer, params: Params, x: Tree, mode: Mode) -> Tree:
@@ -85,6 +103,12 @@ def fastest_output(net: Layer, params: Params, x: Tree, mode: Mode) -> Tree:
         return require_rows(x, net(params, x, mode))
 
     return fastest(output, net, None, params, (x, None, None), mode)
+
+
+def _in_full_precision(net: Layer, params: Params, mode: Mode) -> bool:
+    dtypes = map(jnp.result_type, jax.tree.leaves(params))
+    is_mixed = mode.dtype or any(type(layer) is Mixed for layer in walk(net).values())
+    return not is_mixed and all(dtype in ("float32", "float64") for dtype in dtypes)
 
 
 def _for_images(

@@ -10,6 +10,7 @@ import numpy as np
 from jaxnet.core.container import StandIn
 from jaxnet.core.layer import Layer, Mode, Params
 from jaxnet.core.loss import Loss
+from jaxnet.core.mixed import Mixed
 from jaxnet.core.trees import Tree, is_array
 from jaxnet.fast.head import FEWEST_CLASSES, FEWEST_ROWS, FusedHead
 from jaxnet.fast.recurrent import HoistedLstm
@@ -27,6 +28,16 @@ def with_twins(net: Layer, x: Tree) -> Layer:
     return _twinned(net, tokens=max(map(np.size, jax.tree.leaves(x))))
 
 
+def for_gpu(net: Layer, loss: Loss | None, target: Tree) -> tuple[Layer, Loss | None]:
+    """A network and a loss with the GPU's twins. The loss has one if its logits may be many."""
+    if not is_sequence_model(net) and not _headless(
+        net.plain if type(net) is Mixed else net, target
+    ):
+        return net, loss
+    make = facts(loss).on_gpu
+    return _twinned(net, tokens=0, on_gpu=True), make(loss) if make else loss
+
+
 def with_fused_head(net: Layer, loss: Loss | None, target: Tree) -> tuple[Layer, Loss | None]:
     """A network and a loss with the same value, in which the loss applies a wide last layer."""
     if type(loss) is SoftmaxCrossEntropy and (headless := _headless(net, target)):
@@ -34,13 +45,15 @@ def with_fused_head(net: Layer, loss: Loss | None, target: Tree) -> tuple[Layer,
     return net, loss
 
 
-def _twinned(layer: Layer, tokens: int) -> Layer:
+def _twinned(layer: Layer, tokens: int, on_gpu: bool = False) -> Layer:
     """`layer` with twins. An LSTM takes over an embedding with fewer rows than `tokens`."""
+    if type(layer) is Mixed:
+        return replace(layer, plain=_twinned(layer.plain, tokens, on_gpu))
     children = layer.named_children()
-    if make := facts(layer).twin:
+    if make := facts(layer).on_gpu if on_gpu else facts(layer).on_cpu:
         # A twin knows the children that its layer comes with, and none that were swapped in.
         return make(layer) if not children or children == replace(layer).named_children() else layer
-    twins = {name: _twinned(child, tokens) for name, child in children.items()}
+    twins = {name: _twinned(child, tokens, on_gpu) for name, child in children.items()}
     for first, second in pairwise(children if type(layer) in SERIAL else ()):
         table, twin = children[first], twins[second]
         if type(table) is Embedding and table.count < tokens and isinstance(twin, HoistedLstm):

@@ -57,29 +57,42 @@ class Gelu(FloatLayer):
 
     approximate: bool = field(default=False, kw_only=True)
 
-    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, tuple[Array, Array]]:
-        z = widen(x)
-        if self.approximate:
-            cdf = lax.logistic(_LINEAR * z + _CUBIC * z**3)
-        else:
-            cdf = lax.erfc(-z * math.sqrt(0.5)) / 2  # 1 + erf would cancel far below 0
-        return (x * cdf).astype(x.dtype), (x, cdf)
+    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
+        return (x * self.cdf(widen(x))).astype(x.dtype), x
 
-    def backward(
-        self, params: Params, saved: tuple[Array, Array], dy: Array
-    ) -> tuple[Params, Array]:
-        x, cdf = saved
-        z = widen(x)
+    def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
+        cdf = self.cdf(x := widen(saved))
         if self.approximate:
-            density = cdf * (1 - cdf) * (_LINEAR + 3 * _CUBIC * z**2)
+            density = cdf * (1 - cdf) * (_LINEAR + 3 * _CUBIC * x**2)
         else:
-            density = jnp.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
-        return {}, (dy * (cdf + x * density)).astype(x.dtype)
+            density = jnp.exp(-(x**2) / 2) / math.sqrt(2 * math.pi)
+        return {}, (dy * (cdf + x * density)).astype(saved.dtype)
+
+    def cdf(self, x: Array) -> Array:
+        """Φ(x)."""
+        if self.approximate:
+            return lax.logistic(_LINEAR * x + _CUBIC * x**3)
+        return lax.erfc(-x * math.sqrt(0.5)) / 2  # 1 + erf would cancel far below 0
+
+
+@dataclass(frozen=True)
+class Silu(FloatLayer):
+    """y = x·σ(x), so dx = dy · σ(x)·(1 + x·σ(−x))."""
+
+    def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
+        return (x * lax.logistic(widen(x))).astype(x.dtype), x
+
+    def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
+        x = widen(saved)
+        return {}, (dy * lax.logistic(x) * (1 + x * lax.logistic(-x))).astype(saved.dtype)
 
 
 @dataclass(frozen=True)
 class Sigmoid(FloatLayer):
     """y = 1 / (1 + e⁻ˣ), so dx = dy · y(1 − y)."""
+
+    def mixed_operands(self, params: Params, x: Array, mode: Mode) -> tuple[Params, Array]:
+        return params, widen(x)  # in bfloat16, σ(7) is 1, and learns no more
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
         y = lax.logistic(x)
@@ -107,6 +120,9 @@ class Tanh(FloatLayer):
 @dataclass(frozen=True)
 class Softmax(FloatLayer):
     """yᵢ = eˣⁱ / Σⱼ eˣʲ on the last axis, so dx = y ⊙ (dy − Σⱼ dyⱼ·yⱼ)."""
+
+    def mixed_operands(self, params: Params, x: Array, mode: Mode) -> tuple[Params, Array]:
+        return params, widen(x)
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
         powers = jnp.exp(x - x.max(-1, keepdims=True))  # any shift gives the same y

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxnet.core.chain import Chain, Children
 from jaxnet.core.layer import Layer, LayerError, Mode, Params, checked
-from jaxnet.core.trees import widen
+from jaxnet.core.trees import times, widen
 from jaxnet.core.validate import require_count, require_number
 from jaxnet.layers.dense import Dense
 from jaxnet.layers.initializers import LECUN_UNIFORM, Initializer
@@ -108,27 +108,27 @@ class Attend(Layer):
     # Axes: b examples, g groups, h heads in a group, i queries, j keys, f features of a head.
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
-        (q, k, v), length = self.split(widen(x)), x.shape[1]
-        s = jnp.einsum("bighf,bjgf->bghij", q, k) * q.shape[-1] ** -0.5
+        (q, k, v), length = self.split(mode.narrow(widen(x))), x.shape[1]
+        s = times(q, k, "bighf,bjgf->bghij") * q.shape[-1] ** -0.5
         seen = jnp.tri(length, dtype=bool) if self.causal else jnp.ones((length, length), bool)
         seen = seen[None, None, None]
         if (mask := mask_for(self, x, mode)) is not None:
             seen &= mask[:, None, None, :, None] & mask[:, None, None, None, :]
         powers, total = softmax_parts(jnp.where(seen, s, -jnp.inf))
         p, keep = powers / total, self.keep(self.row_keys(q, mode), length, s.dtype)
-        y = jnp.moveaxis(jnp.einsum("bghij,bjgf->bghif", p * keep, v), 3, 1)
+        y = jnp.moveaxis(times(p * keep, v, "bghij,bjgf->bghif"), 3, 1)
         return y.reshape(len(x), length, -1).astype(x.dtype), (q, k, v, p, keep)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
         q, k, v, p, keep = saved
-        dy = widen(dy).reshape(q.shape)
-        dv = jnp.einsum("bghij,bighf->bjgf", p * keep, dy)
-        dp = jnp.einsum("bighf,bjgf->bghij", dy, v) * keep
+        dy = dy.astype(q.dtype).reshape(q.shape)
+        dv = times(p * keep, dy, "bghij,bighf->bjgf")
+        dp = times(dy, v, "bighf,bjgf->bghij") * keep
         # Rounding leaves a trace of the mean, which large keys would magnify. So take it out twice.
         dp -= (dp * p).sum(-1, keepdims=True)
         ds = p * (dp - (dp * p).sum(-1, keepdims=True)) * q.shape[-1] ** -0.5
-        dq = jnp.einsum("bghij,bjgf->bighf", ds, k)
-        dk = jnp.einsum("bghij,bighf->bjgf", ds, q)
+        dq = times(ds, k, "bghij,bjgf->bighf")
+        dk = times(ds, q, "bghij,bighf->bjgf")
         return {}, self.join(dq, dk, dv)
 
     def split(self, x: Array) -> tuple[Array, Array, Array]:

@@ -1,5 +1,6 @@
 """Layers side by side. Each gets the same x, so their gradients for it add up."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
@@ -11,7 +12,7 @@ from jax import Array
 
 from jaxnet.core.chain import Chain, Group, links, named
 from jaxnet.core.layer import Layer, LayerError, Mode, Output, Params
-from jaxnet.core.trees import Tree, mismatch
+from jaxnet.core.trees import Tree, mismatch, widen_floats
 
 
 @dataclass(frozen=True, init=False)
@@ -22,6 +23,9 @@ class _Branches(Group):
         super().__init__(named(type(self).__name__, branches))
         if not branches:
             raise LayerError(self, "there are no branches, expected at least one layer")
+
+    def mixed_operands(self, params: Params, x: Tree, mode: Mode) -> tuple[Params, Tree]:
+        return params, widen_floats(x)  # so that the branches' gradients add up in float32
 
     def _forward(self, params: Params, x: Tree, mode: Mode) -> tuple[dict[str, Tree], Any]:
         """Each branch's output and what it saved, by name."""
@@ -44,10 +48,24 @@ class Sum(_Branches):
 
     def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Any]:
         ys, saved = self._forward(params, x, mode)
-        return _sum(self, ys), saved
+        return _sum(self, widen_floats(ys) if mode.dtype else ys), saved
 
     def backward(self, params: Params, saved: Any, dy: Tree) -> tuple[Params, Tree]:
         return self._backward(params, saved, [dy] * len(self.children))
+
+
+@dataclass(frozen=True, init=False)
+class Product(_Branches):
+    """y = Πₖ fₖ(x), entry by entry, so each branch gets dy times the others' outputs."""
+
+    def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Any]:
+        ys, saved = self._forward(params, x, mode)
+        return _combined(self, ys, jnp.multiply, "multiplied with"), (saved, list(ys.values()))
+
+    def backward(self, params: Params, saved: Any, dy: Tree) -> tuple[Params, Tree]:
+        saved, ys = saved
+        others = [(dy, *ys[:k], *ys[k + 1 :]) for k in range(len(ys))]
+        return self._backward(params, saved, [_reduced(jnp.multiply, trees) for trees in others])
 
 
 @dataclass(frozen=True, init=False)
@@ -78,6 +96,9 @@ class Residual(Chain):
     def __init__(self, layer: Layer) -> None:
         super().__init__(links("Residual", layer))
 
+    def mixed_operands(self, params: Params, x: Tree, mode: Mode) -> tuple[Params, Tree]:
+        return params, widen_floats(x)  # or a small f(x) would round away
+
     def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Any]:
         y, saved = super().forward(params, x, mode)
         return _sum(self, {"x": x, "f(x)": y}), saved
@@ -91,9 +112,17 @@ class Residual(Chain):
 
 
 def _sum(layer: Layer, terms: dict[str, Tree]) -> Tree:
-    """The sum of some named trees, which must not broadcast."""
+    return _combined(layer, terms, jnp.add, "added to")
+
+
+def _combined(layer: Layer, terms: dict[str, Tree], by: Callable[..., Array], verb: str) -> Tree:
+    """The sum or the product of some named trees, which must not broadcast."""
     (first, like), *others = terms.items()
     for name, term in others:
         if problem := mismatch(name, term, like):
-            raise LayerError(layer, f"{problem} like the {first} that it is added to")
-    return jax.tree.map(lambda *leaves: reduce(jnp.add, leaves), *terms.values())
+            raise LayerError(layer, f"{problem} like the {first} that it is {verb}")
+    return _reduced(by, terms.values())
+
+
+def _reduced(by: Callable[..., Array], trees: Iterable[Tree]) -> Tree:
+    return jax.tree.map(lambda *leaves: reduce(by, leaves), *trees)

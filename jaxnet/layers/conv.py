@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnet.core.layer import Mode, Params, checked, parameter_dtype
+from jaxnet.core.trees import widen
 from jaxnet.core.validate import require_count
 from jaxnet.layers.initializers import HE_UNIFORM, Initializer, two_keys, zeros
 from jaxnet.layers.windows import (
@@ -97,7 +98,7 @@ class Conv(ImageLayer):
             lhs_dilation=self.stride,
             rhs_dilation=self.dilation,
         )
-        return ({"w": dw, "b": dy.sum((0, 1, 2))} if self.bias else {"w": dw}), dx
+        return ({"w": dw, "b": widen(dy).sum((0, 1, 2))} if self.bias else {"w": dw}), dx
 
 
 def _correlate(images: Array, kernel: Array, axes: tuple[str, str, str], **window: Any) -> Array:

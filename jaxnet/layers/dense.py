@@ -16,6 +16,7 @@ from jaxnet.core.layer import (
     checked,
     parameter_dtype,
 )
+from jaxnet.core.trees import widen
 from jaxnet.core.validate import require_count
 from jaxnet.layers.initializers import HE_UNIFORM, Initializer, two_keys, zeros
 
@@ -63,7 +64,7 @@ class Dense(FloatLayer):
         x, dy = rows(saved), rows(dy)
         dparams = {"w": jnp.tensordot(x, dy, (0, 0))}
         if self.bias:
-            dparams["b"] = dy.sum(0)
+            dparams["b"] = widen(dy).sum(0)
         return dparams, jnp.inner(dy, params["w"]).reshape(saved.shape)
 
 

@@ -28,7 +28,7 @@ class MeanSquaredError(Loss):
 
     def backward(self, saved: Any, dlosses: Array) -> Array:
         y, error = saved
-        return _scaled(dlosses, 2 * error / error[0].size, y)
+        return scaled(dlosses, 2 * error / error[0].size, y)
 
 
 @dataclass(frozen=True)
@@ -44,17 +44,20 @@ class SoftmaxCrossEntropy(Loss):
         class_targets(target, y.shape)
 
     def forward(self, y: Array, target: Array) -> tuple[Array, Any]:
+        losses, (wanted, top, total) = self.losses(y, target)
+        return losses, (y, jnp.exp(widen(y) - top) / total, wanted)
+
+    def losses(self, y: Array, target: Array) -> tuple[Array, Any]:
+        """The losses, and the targets with each row's largest logit and Σe^(y − largest)."""
         z = widen(y)
-        wanted = classes(target, z)
-        z = z - z.max(-1, keepdims=True)  # any shift gives the same p
-        powers = jnp.exp(z)
-        total = powers.sum(-1, keepdims=True)
-        logs = wanted.pick(z) - jnp.log(total)
-        return -_total(_times(wanted.t, logs)), (y, powers / total, wanted)
+        wanted, top = classes(target, z), z.max(-1, keepdims=True)  # any shift gives the same p
+        total = jnp.exp(z - top).sum(-1, keepdims=True)
+        logs = wanted.pick(z) - top - jnp.log(total)
+        return -_total(_times(wanted.t, logs)), (wanted, top, total)
 
     def backward(self, saved: Any, dlosses: Array) -> Array:
         y, p, wanted = saved
-        return _scaled(dlosses, wanted.add(p * wanted.t.sum(-1, keepdims=True), -wanted.t), y)
+        return scaled(dlosses, wanted.add(p * wanted.t.sum(-1, keepdims=True), -wanted.t), y)
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class SigmoidCrossEntropy(Loss):
     def backward(self, saved: Any, dlosses: Array) -> Array:
         y, t = saved
         z = widen(y)  # σ(z) − t would cancel where σ(z) rounds to 1
-        return _scaled(dlosses, (1 - t) * lax.logistic(z) - t * lax.logistic(-z), y)
+        return scaled(dlosses, (1 - t) * lax.logistic(z) - t * lax.logistic(-z), y)
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ class CrossEntropy(Loss):
     def backward(self, saved: Any, dlosses: Array) -> Array:
         y, z, wanted = saved
         slope = -wanted.t / jnp.maximum(wanted.pick(z), _floor(y))
-        return _scaled(dlosses, wanted.add(0 * z, slope), y)
+        return scaled(dlosses, wanted.add(0 * z, slope), y)
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,7 @@ class BinaryCrossEntropy(Loss):
     def backward(self, saved: Any, dlosses: Array) -> Array:
         y, z, t = saved
         slope = (1 - t) / jnp.maximum(1 - z, _floor(y)) - t / jnp.maximum(z, _floor(y))
-        return _scaled(dlosses, slope, y)
+        return scaled(dlosses, slope, y)
 
 
 def _like(y: Array, target: Array) -> Array:
@@ -131,7 +134,7 @@ def _total(terms: Array) -> Array:
     return terms.sum(tuple(range(1, terms.ndim)))
 
 
-def _scaled(dlosses: Array, slope: Array, y: Array) -> Array:
+def scaled(dlosses: Array, slope: Array, y: Array) -> Array:
     """Each example's slope times its incoming gradient, in the dtype of `y`."""
     dy = jnp.expand_dims(dlosses, range(1, slope.ndim)) * slope
     return dy.astype(jnp.result_type(y))

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,9 +14,23 @@ from jaxnet.layers.initializers import filled
 from jaxnet.layers.sequences import mask_for
 
 
+class _Saved(NamedTuple):
+    x: Array
+    mean: Array
+    r: Array
+
+    @property
+    def normal(self) -> Array:
+        """x̂."""
+        return (self.x - self.mean) * self.r
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Norm(FloatLayer):
-    """What the norms share: y = x̂·scale + bias, with x̂ = (x − μ)·r and r = 1 / √(σ² + eps)."""
+    """What the norms share: y = x̂·scale + bias, with x̂ = (x − μ)·r and r = 1 / √(σ² + eps).
+
+    They save x, μ and r. x̂ would be one more array of the input's size, and always in float32.
+    """
 
     eps: float = 1e-5
 
@@ -35,18 +49,19 @@ class _Norm(FloatLayer):
         values = {"scale": 1, "bias": 0} if self._has_bias() else {"scale": 1}
         return {name: filled(a, x.shape[-1:], parameter_dtype(x)) for name, a in values.items()}
 
+    def mixed_operands(self, params: Params, x: Array, mode: Mode) -> tuple[Params, Array]:
+        return params, x
+
     def _has_bias(self) -> bool:
         return True
 
     def _normalise(
-        self, params: Params, x: Array, mean: Array, var: Array
-    ) -> tuple[Array, Array, Array]:
-        """y, x̂ and r."""
-        r = lax.rsqrt(_spread(var, x) + float(self.eps))
-        normal = (x - _spread(mean, x)) * r
-        y = normal * _spread(params["scale"], x)
+        self, params: Params, x: Array, mode: Mode, mean: Array, var: Array
+    ) -> tuple[Array, _Saved]:
+        saved = _Saved(x, _spread(mean, x), lax.rsqrt(_spread(var, x) + float(self.eps)))
+        y = saved.normal * _spread(params["scale"], x)
         y = y + _spread(params["bias"], x) if self._has_bias() else y
-        return y.astype(jnp.result_type(x, *params.values())), normal, r
+        return y.astype(mode.dtype or jnp.result_type(x, *params.values())), saved
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,11 +77,10 @@ class LayerNorm(_Norm):
         return self.bias
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
-        y, normal, r = self._normalise(params, x, *_moments(x, (-1,)))
-        return y, (normal, r)
+        return self._normalise(params, x, mode, *_moments(x, (-1,)))
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
-        normal, r = saved
+        normal, r = saved.normal, saved.r
         g = widen(dy) * _spread(params["scale"], dy)
         dx = r * (g - g.mean(-1, keepdims=True) - normal * (g * normal).mean(-1, keepdims=True))
         return _dparams(params, normal, dy), dx
@@ -84,11 +98,10 @@ class RmsNorm(_Norm):
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Any]:
         square = jnp.square(widen(x)).mean(-1, keepdims=True)
-        y, normal, r = self._normalise(params, x, jnp.zeros_like(square), square)
-        return y, (normal, r)
+        return self._normalise(params, x, mode, jnp.zeros_like(square), square)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
-        normal, r = saved
+        normal, r = saved.normal, saved.r
         g = widen(dy) * _spread(params["scale"], dy)
         return _dparams(params, normal, dy), r * (g - normal * (g * normal).mean(-1, keepdims=True))
 
@@ -138,11 +151,12 @@ class BatchNorm(_Norm):
             moments = mean.ravel(), var.ravel() * (n / (n - 1 + (n == 1))), examples
         else:
             mean, var = self._running(params, mode.state)
-        y, normal, r = self._normalise(params, x, mean, var)
-        return y, (normal, r, real, n, moments)
+        y, kept = self._normalise(params, x, mode, mean, var)
+        return y, (kept, real, n, moments)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
-        normal, r, real, n, moments = saved
+        kept, real, n, moments = saved
+        normal, r = kept.normal, kept.r
         dparams = _dparams(params, normal, dy)
         if moments is not None:  # μ and σ² depend on x too, apart from padding
             g = dy - _spread(dparams["bias"] / n, dy) - normal * _spread(dparams["scale"] / n, dy)

@@ -18,7 +18,7 @@ from jaxnet.core.layer import (
     require_layer,
 )
 from jaxnet.core.programs.jitted import Jitted
-from jaxnet.core.trees import Tree, cast_like, is_inexact, mismatch, widen, widen_floats
+from jaxnet.core.trees import Tree, cast_like, is_inexact, mismatch, times, widen, widen_floats
 from jaxnet.core.validate import require_count
 from jaxnet.layers.initializers import filled, symmetric_uniform, two_keys
 from jaxnet.layers.sequences import SequenceLayer, mask_for, masked
@@ -114,6 +114,9 @@ class _GatedCell(Layer):
 
     features: int
 
+    def mixed_operands(self, params: Params, x: Tree, mode: Mode) -> tuple[Params, Tree]:
+        return params | mode.narrow({name: params[name] for name in "wu" if name in params}), x
+
     def _init(self, key: Array, x: Array, gates: int) -> Params:
         (w_key, u_key), dtype = two_keys(key), parameter_dtype(x)
         draw, width = symmetric_uniform(self.features**-0.5), gates * self.features
@@ -138,17 +141,18 @@ class LstmCell(_GatedCell):
 
     def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Any]:
         (h, c), x = x
-        i, f, g, o = jnp.split(x @ params["w"] + h @ params["u"] + params["b"][None], 4, -1)
+        z = times(x, params["w"]) + times(h, params["u"]) + params["b"][None]
+        i, f, g, o = jnp.split(z, 4, -1)
         i, f, g, o = lax.logistic(i), lax.logistic(f), jnp.tanh(g), lax.logistic(o)
         c_next = f * c + i * g
         t = jnp.tanh(c_next)
-        return ((o * t, c_next), o * t), (x, h, (i, f, g, o, c, t))
+        return ((o * t, c_next), o * t), (*mode.narrow((x, h)), (i, f, g, o, c, t))
 
     def backward(self, params: Params, saved: Any, dy: Tree) -> tuple[Params, Tree]:
         (x, h, gates), ((dh, dc), dy) = saved, dy
         dz, dc = lstm_gates_backward(gates, dh + dy, dc)
-        dparams = {"w": x.T @ dz, "u": h.T @ dz, "b": dz.sum(0)}
-        return dparams, ((dz @ params["u"].T, dc), dz @ params["w"].T)
+        dparams = {"w": times(x.T, dz), "u": times(h.T, dz), "b": dz.sum(0)}
+        return dparams, ((times(dz, params["u"].T), dc), times(dz, params["w"].T))
 
 
 def lstm_gates_backward(gates: tuple[Array, ...], dh: Array, dc: Array) -> tuple[Array, Array]:
@@ -175,20 +179,21 @@ class GruCell(_GatedCell):
 
     def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Any]:
         h, x = x
-        a_r, a_z, a_n = jnp.split(x @ params["w"] + params["b"][None], 3, -1)
-        e_r, e_z, e_n = jnp.split(h @ params["u"], 3, -1)
+        a_r, a_z, a_n = jnp.split(times(x, params["w"]) + params["b"][None], 3, -1)
+        e_r, e_z, e_n = jnp.split(times(h, params["u"]), 3, -1)
         r, z, past = lax.logistic(a_r + e_r), lax.logistic(a_z + e_z), e_n + params["b_n"][None]
         n = jnp.tanh(a_n + r * past)
         h_next = (1 - z) * n + z * h
-        return (h_next, h_next), (x, h, r, z, n, past)
+        return (h_next, h_next), (mode.narrow((x, h)), h, r, z, n, past)
 
     def backward(self, params: Params, saved: Any, dy: Tree) -> tuple[Params, Tree]:
-        (x, h, r, z, n, past), dh = saved, dy[0] + dy[1]
+        ((x, h_factor), h, r, z, n, past), dh = saved, dy[0] + dy[1]
         da_n = dh * (1 - z) * (1 - n) * (1 + n)
         da_r, da_z = da_n * past * r * (1 - r), dh * (h - n) * z * (1 - z)
         da, de = (jnp.concatenate([da_r, da_z, last], -1) for last in (da_n, da_n * r))
-        dparams = {"w": x.T @ da, "u": h.T @ de, "b": da.sum(0), "b_n": (da_n * r).sum(0)}
-        return dparams, (dh * z + de @ params["u"].T, da @ params["w"].T)
+        dw, du = times(x.T, da), times(h_factor.T, de)
+        dparams = {"w": dw, "u": du, "b": da.sum(0), "b_n": (da_n * r).sum(0)}
+        return dparams, (dh * z + times(de, params["u"].T), times(da, params["w"].T))
 
 
 @dataclass(frozen=True)

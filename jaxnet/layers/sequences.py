@@ -51,6 +51,9 @@ class Embedding(Layer):
         checked(self, x)
         return {"w": self.w_init(key, (self.count, self.features), jnp.result_type(float))}
 
+    def mixed_operands(self, params: Params, x: Array, mode: Mode) -> tuple[Params, Array]:
+        return params, x
+
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
         tokens = jnp.asarray(x, int)
         return params["w"].at[tokens].get(mode="fill", wrap_negative_indices=False), tokens
@@ -91,6 +94,9 @@ class Positions(SequenceLayer):
     def init(self, key: Array, x: Array) -> Params:
         x = checked(self, x)
         return {"w": self.w_init(key, (self.length, x.shape[-1]), parameter_dtype(x))}
+
+    def mixed_operands(self, params: Params, x: Array, mode: Mode) -> tuple[Params, Array]:
+        return params, x
 
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
         where = places(self, x, mode)

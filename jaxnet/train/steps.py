@@ -15,6 +15,7 @@ from jaxnet.core.layer import Mode, Params, child_key
 from jaxnet.core.programs.jitted import Jitted, specs
 from jaxnet.core.trees import Tree, all_finite, cast_like, is_inexact, mismatch, widen, widen_floats
 from jaxnet.core.validate import count_examples
+from jaxnet.fast.loops import scan_for_steps
 from jaxnet.objective import Batch
 from jaxnet.train import optimizers
 from jaxnet.train.data.shuffle import epoch_order
@@ -184,7 +185,8 @@ def _take_steps(
             run, tally = take_step(plan, run, rows(first + start, length), mean_weight)
             return run, jax.tree.map(jnp.atleast_1d, tally)
 
-        run, tallies = scan_batches(step, run, len(order) - first, size, last)
+        scan = scan_for_steps(run.params, specs(data, size))
+        run, tallies = scan_batches(step, run, len(order) - first, size, last, scan)
         return run, tallies.total()
 
     usual = optimizers.wants_only_a_gradient(run.opt_state)

@@ -82,7 +82,7 @@ def test_a_rule_that_raises_on_a_cotangent_gives_a_row():
     f = with_rule(lambda x: x + 1, lambda g, x: (jax.pure_callback(picky, g, g),))
     found = row(f, normal(4))
     assert found.verdict == "inconclusive"
-    assert found.hint.endswith("ValueError: no zeros, please")
+    assert "ValueError: no zeros, please" in found.hint
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "ok"), (0.98, "wrong")])

@@ -65,3 +65,13 @@ def test_the_bound_holds_for_float32_numpy_code(seed, log_frequency, log_offset)
 def test_bad_settings(kwargs, message):
     with pytest.raises(ValueError, match=message):
         jn.numerical_grad(cubes, X, **kwargs)
+
+
+@pytest.mark.parametrize("sides", [1, 2])
+def test_a_given_step_gets_products_at_full_precision(sides):
+    def gradient(w):
+        return jn.numerical_grad(lambda w: (w @ w).sum(), w, eps=1e-2, sides=sides)
+
+    text = jax.jit(gradient).trace(jnp.ones((2, 2))).lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert {"HIGHEST" in line for line in products} == {True}

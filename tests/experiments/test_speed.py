@@ -19,7 +19,7 @@ CONVS = (3, 3, "VALID"), (4, 3, "SAME")
     ],
     ids=["mlp", "cnn", "resnet"],
 )
-def test_the_contenders_do_the_same_work(work):
+def test_the_contenders_do_the_same_work(work, full_precision):
     def results(model):
         before = model.predict(model.data[0]), model.evaluate()
         return *before, [np.array(model.epoch()) for _ in range(3)][-1]
@@ -48,7 +48,7 @@ def test_a_seed_draws_its_own_networks():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layers", [0, 1], ids=["lstm", "gpt"])
-def test_the_language_models_do_the_same_work(layers):
+def test_the_language_models_do_the_same_work(layers, full_precision):
     pytest.importorskip("torch")
     from experiments.speed.sequences import CONTENDERS
 

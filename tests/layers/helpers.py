@@ -93,6 +93,8 @@ DRAW = {
         "gelu": jn.Gelu(),
         "gelu_approximate": jn.Gelu(approximate=True),
         "rms_norm": jn.RmsNorm(),
+        "silu": jn.Silu(),
+        "product": jn.Product(jn.Dense(2), jn.chain(jn.Dense(2), jn.Silu()), jn.Dense(2)),
         "sigmoid": jn.Sigmoid(),
         "tanh": jn.Tanh(),
         "softmax": jn.Softmax(),

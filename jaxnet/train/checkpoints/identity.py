@@ -17,7 +17,7 @@ import numpy as np
 from jaxnet.core.programs.digest import Digest, joined, output_digests
 from jaxnet.core.programs.jitted import specs
 from jaxnet.core.sharding import with_automatic_axes
-from jaxnet.core.trees import Tree, float_info, is_inexact, refill
+from jaxnet.core.trees import Tree, float_info, is_inexact, is_real, refill
 from jaxnet.objective import Batch
 from jaxnet.train.checkpoints.storage import as_text, tree_digest
 from jaxnet.train.data.source import Source
@@ -197,8 +197,7 @@ def _random_sums(leaf: Any) -> np.ndarray:
 
 def _without_floats(leaf: Any) -> Tree:
     """Real floats keep only their shape and dtype."""
-    real = is_inexact(leaf) and not np.iscomplexobj(leaf)
-    return np.zeros((0, *np.shape(leaf)), jnp.result_type(leaf)) if real else leaf
+    return np.zeros((0, *np.shape(leaf)), jnp.result_type(leaf)) if is_real(leaf) else leaf
 
 
 def _arrays(source: Source) -> Tree:

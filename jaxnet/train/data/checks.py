@@ -73,7 +73,7 @@ def may_be_non_finite(tree: Tree) -> bool:
 
 def fails(screened: jax.Array) -> bool:
     """Whether the result of `screen` is known not to be finite."""
-    return not isinstance(screened, jax.core.Tracer) and not math.isfinite(np.asarray(screened))
+    return not isinstance(screened, jax.core.Tracer) and not math.isfinite(jax.device_get(screened))
 
 
 def require_finite_inputs(name: str, inputs: Tree, allow_nan: bool, first: int = 0) -> None:
