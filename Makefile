@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# The extra with JAX's build for the hardware: cuda12, cuda13, tpu, or nothing for the CPU.
+ACCELERATOR ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \(1[23]\).*/cuda\1/p')
 RUN := $(VENV)/bin/python
 EXPERIMENTS := $(sort $(basename $(notdir $(wildcard experiments/questions/[a-z]*.py))))
 
@@ -56,6 +58,9 @@ bench-check: $(VENV)/.experiments $(VENV)/.bench $(VENV)/.libraries $(VENV)/.ker
 $(RUN):
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.experiments $(VENV)/.dev $(VENV)/.bench $(VENV)/.libraries $(VENV)/.kernels $(VENV)/.gpt2: $(VENV)/.%: pyproject.toml | $(RUN)
+$(VENV)/.experiments: $(ACCELERATOR:%=$(VENV)/.%)
+
+EXTRAS := experiments dev bench libraries kernels gpt2 cuda12 cuda13 tpu
+$(EXTRAS:%=$(VENV)/.%): $(VENV)/.%: pyproject.toml | $(RUN)
 	$(RUN) -m pip install --quiet --editable ".[$*]"
 	@touch $@

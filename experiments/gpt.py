@@ -24,25 +24,30 @@ def gpt(
     *,
     bias: bool = True,
     approximate_gelu: bool = False,
+    dropout: float = 0.0,
 ) -> jn.Tied:
     """GPT-2's design: a norm before each branch, learned positions and a tied head."""
     normal = jax.nn.initializers.normal(DEVIATION)
     # Each layer adds two branches to one sum, whose variance should not grow with the depth.
     into_sum = jax.nn.initializers.normal(DEVIATION / math.sqrt(2 * layers))
     norm = "norm", jn.LayerNorm(bias=bias)
-    attention = jn.Attention(heads, causal=True, bias=bias, w_init=normal, out_init=into_sum)
+    attention = jn.Attention(
+        heads, causal=True, bias=bias, dropout=dropout, w_init=normal, out_init=into_sum
+    )
+    drop = [jn.Dropout(dropout)] if dropout else []
     mlp = (
         ("up", jn.Dense(4 * width, bias=bias, w_init=normal)),
         ("gelu", jn.Gelu(approximate=approximate_gelu)),
         ("down", jn.Dense(width, bias=bias, w_init=into_sum)),
     )
     block = jn.chain(
-        ("mix", jn.Residual(jn.chain(norm, ("attention", attention)))),
-        ("mlp", jn.Residual(jn.chain(norm, *mlp))),
+        ("mix", jn.Residual(jn.chain(norm, ("attention", attention), *drop))),
+        ("mlp", jn.Residual(jn.chain(norm, *mlp, *drop))),
     )
     net = jn.chain(
         ("tokens", jn.Embedding(vocabulary, width, w_init=normal)),
         ("places", jn.Positions(length, w_init=normal)),
+        *drop,
         *((f"block_{i}", block) for i in range(layers)),
         norm,
         ("head", jn.Dense(vocabulary, bias=False)),

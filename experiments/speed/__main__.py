@@ -1,6 +1,7 @@
 """Race jaxnet against PyTorch, scikit-learn and plain JAX. Run nothing else meanwhile."""
 
 import argparse
+import os
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
@@ -13,7 +14,7 @@ import psutil
 import torch
 
 from experiments import style
-from experiments.speed import costs, interfaces, sequences, streaming, waiting
+from experiments.speed import costs, interfaces, on_gpu, sequences, streaming, waiting
 from experiments.speed.checking import checkers
 from experiments.speed.race import Contender, race, spread
 from experiments.speed.with_jax import Flax, Scan
@@ -23,7 +24,17 @@ from experiments.speed.with_torch import PyTorch
 from experiments.speed.workloads import MAIN, OTHERS, Workload, drawn
 
 PEERS = ("scan", "step loop", "PyTorch", "torch.compile", "scikit-learn")
-PARTS = ("interfaces", "training", "sequences", "memory", "streams", "checking", "costs", "waiting")
+PARTS = (
+    "interfaces",
+    "training",
+    "sequences",
+    "memory",
+    "streams",
+    "checking",
+    "costs",
+    "waiting",
+    "gpu",
+)
 
 Speeds = dict[str, np.ndarray]
 
@@ -117,6 +128,7 @@ def other_costs(workloads: dict[str, Workload], rounds: int) -> None:
 
 def main() -> None:
     """Run the parts that are asked for."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave a GPU room for PyTorch
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=PARTS, action="append", help="default: all")
     parser.add_argument("--only", default="", help="only workloads whose name holds this text")
@@ -127,8 +139,15 @@ def main() -> None:
     workloads = {name: work for name, work in (MAIN | OTHERS).items() if options.only in name}
     models = {name: work for name, work in sequences.MODELS.items() if options.only in name}
     spread = [work for work in drawn(options.seed) if options.only in str(work)]
-    if not (workloads or models or spread):
-        names = [*MAIN, *OTHERS, *sequences.MODELS, *map(str, drawn(options.seed))]
+    large = {name: work for name, work in on_gpu.WORKLOADS.items() if options.only in name}
+    if not (workloads or models or spread or large):
+        names = [
+            *MAIN,
+            *OTHERS,
+            *sequences.MODELS,
+            *on_gpu.WORKLOADS,
+            *map(str, drawn(options.seed)),
+        ]
         parser.error(f"--only is {options.only!r}, expected part of one of {names}")
     if options.rounds < 1:
         parser.error(f"--rounds is {options.rounds}, expected at least 1")
@@ -157,6 +176,11 @@ def main() -> None:
         other_costs(main_ones, min(options.rounds, 3))
     if "waiting" in parts:
         waiting.main(min(options.rounds, 3))
+    if "gpu" in parts and large:
+        if jax.default_backend() == "gpu":
+            on_gpu.main(large, options.rounds)
+        else:
+            print("JAX finds no GPU, so that part is left out.")
 
 
 if __name__ == "__main__":

@@ -18,12 +18,15 @@ import jaxnet as jn
 from experiments.gpt import gpt
 from experiments.speed.race import Contender
 
-RATE, DECAY, HEADS = 1e-3, 0.01, 4
+RATE, DECAY = 1e-3, 0.01
 
 
 @dataclass(frozen=True)
 class Model:
-    """A GPT of `layers` blocks or, with none, one LSTM between an embedding and a dense head."""
+    """A GPT of `layers` blocks or, with none, one LSTM between an embedding and a dense head.
+
+    If it is `mixed`, its products are in bfloat16.
+    """
 
     vocabulary: int
     length: int
@@ -31,6 +34,8 @@ class Model:
     width: int
     layers: int
     steps: int
+    heads: int = 4
+    mixed: bool = False
 
     @property
     def tokens(self) -> int:
@@ -51,8 +56,8 @@ class Model:
             ("head", jn.Dense(self.vocabulary, bias=False)),
         )
         if self.layers:
-            net = gpt(self.vocabulary, self.length, self.width, self.layers, HEADS)
-        return jn.Objective(net, jn.SoftmaxCrossEntropy())
+            net = gpt(self.vocabulary, self.length, self.width, self.layers, self.heads)
+        return jn.Objective(jn.mixed(net) if self.mixed else net, jn.SoftmaxCrossEntropy())
 
     def weights(self) -> Any:
         """Small random parameters, laid out as jaxnet's, with the norms' scales near 1."""
@@ -113,18 +118,21 @@ def plain_loss(model: Model, params: Any, batch: Any) -> Any:
     """The model as it is usually written in JAX."""
     tokens, labels = batch
     x = params["tokens"]["w"][tokens]
+    if model.mixed:  # `_dense` then rounds its input too
+        params = jax.tree.map(lambda a: a.astype(jnp.bfloat16) if a.ndim > 1 else a, params)
     if model.layers:
         x += params["places"]["w"][None]
         for i in range(model.layers):
-            x = _block(params[f"block_{i}"], x)
+            x = _block(params[f"block_{i}"], x, model.heads)
         logits = _dense({"w": params["tokens"]["w"].T}, _norm(params["norm"], x))
     else:
         logits = _dense(params["head"], _lstm(params["lstm"], x))
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    return optax.softmax_cross_entropy_with_integer_labels(logits.astype(float), labels).mean()
 
 
 def _dense(params: Any, x: Array) -> Any:
-    y = x.reshape(-1, x.shape[-1]) @ params["w"] + params.get("b", 0)  # faster than on three axes
+    w, rows = params["w"], x.reshape(-1, x.shape[-1])  # faster than on three axes
+    y = rows.astype(w.dtype) @ w + jnp.asarray(params.get("b", 0), w.dtype)
     return y.reshape(*x.shape[:-1], -1)
 
 
@@ -132,11 +140,12 @@ def _norm(params: Any, x: Array) -> Any:
     return jax.nn.standardize(x, epsilon=1e-5) * params["scale"] + params["bias"]
 
 
-def _block(params: Any, x: Array) -> Any:
+def _block(params: Any, x: Array, heads: int) -> Any:
     mix, mlp = params["mix"], params["mlp"]
     qkv = _dense(mix["attention"]["qkv"], _norm(mix["norm"], x))
-    q, k, v = jnp.split(qkv.reshape(*x.shape[:2], 3 * HEADS, -1), 3, 2)
-    mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+    q, k, v = jnp.split(qkv.reshape(*x.shape[:2], 3 * heads, -1), 3, 2)
+    how: Any = "cudnn" if q.dtype == jnp.bfloat16 and jax.default_backend() == "gpu" else None
+    mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=how)
     x += _dense(mix["attention"]["out"], mixed.reshape(x.shape))
     hidden = _dense(mlp["up"], _norm(mlp["norm"], x))
     return x + _dense(mlp["down"], hidden * (1 + lax.erf(hidden * 0.5**0.5)) / 2)
@@ -144,7 +153,7 @@ def _block(params: Any, x: Array) -> Any:
 
 def _lstm(params: Any, x: Array) -> Any:
     def step(carry: Any, z: Array) -> Any:
-        i, f, g, o = jnp.split(z + carry[0] @ params["u"], 4, 1)
+        i, f, g, o = jnp.split((z + _dense({"w": params["u"]}, carry[0])).astype(x.dtype), 4, 1)
         c = jax.nn.sigmoid(f) * carry[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
         h = jax.nn.sigmoid(o) * jnp.tanh(c)
         return (h, c), h

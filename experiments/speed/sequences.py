@@ -13,7 +13,8 @@ from experiments import style
 from experiments.speed import sequence_models as in_jax
 from experiments.speed.costs import temporary_bytes
 from experiments.speed.race import Contender, race, spread
-from experiments.speed.sequence_models import DECAY, HEADS, RATE, Model
+from experiments.speed.sequence_models import DECAY, RATE, Model
+from experiments.speed.with_torch import compile_for
 
 MODELS = {
     "gpt-char": Model(65, length=64, batch=12, width=128, layers=4, steps=20),
@@ -24,8 +25,8 @@ MODELS = {
 }
 
 
-def pytorch(model: Model) -> Contender:
-    """Eager, with its fused attention, LSTM and AdamW, on the GPU if JAX is."""
+def pytorch(model: Model, compiled: bool = False) -> Contender:
+    """Eager unless `compiled`, with its fused attention, LSTM and AdamW, on the GPU if JAX is."""
     device, weights = "cuda" if jax.default_backend() == "gpu" else "cpu", model.weights()
     lstm = torch.nn.LSTM(model.width, model.width, batch_first=True, device=device)
     if cell := weights.pop("lstm", None):
@@ -43,15 +44,23 @@ def pytorch(model: Model) -> Contender:
             return lstm(x)[0] @ params["head"]["w"]
         x = x + params["places"]["w"]
         for i in range(model.layers):
-            x = _block(params[f"block_{i}"], x)
+            x = _block(params[f"block_{i}"], x, model.heads)
         return functional.linear(_norm(params["norm"], x), params["tokens"]["w"])
+
+    def loss(tokens: Any, labels: Any) -> Any:
+        with torch.autocast(device, torch.bfloat16, model.mixed):
+            return functional.cross_entropy(logits(tokens).flatten(0, 1), labels.flatten())
+
+    score = compile_for(device, loss) if compiled else loss
 
     def turn() -> Any:
         for tokens, labels in zip(xs, ys, strict=True):
             optimizer.zero_grad()
-            functional.cross_entropy(logits(tokens).flatten(0, 1), labels.flatten()).backward()
+            score(tokens, labels).backward()
             optimizer.step()
-        return params["tokens"]["w"].detach().cpu().numpy()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return params["tokens"]["w"].detach()
 
     return Contender(turn, model.tokens)
 
@@ -64,10 +73,10 @@ def _norm(params: Any, x: Any) -> Any:
     return functional.layer_norm(x, x.shape[-1:], params["scale"], params["bias"])
 
 
-def _block(params: Any, x: Any) -> Any:
+def _block(params: Any, x: Any, heads: int) -> Any:
     mix, mlp = params["mix"], params["mlp"]
     qkv = _dense(mix["attention"]["qkv"], _norm(mix["norm"], x))
-    q, k, v = qkv.unflatten(2, (3 * HEADS, -1)).transpose(1, 2).chunk(3, 1)
+    q, k, v = qkv.unflatten(2, (3 * heads, -1)).transpose(1, 2).chunk(3, 1)
     mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     x = x + _dense(mix["attention"]["out"], mixed.transpose(1, 2).reshape(x.shape))
     return x + _dense(mlp["down"], functional.gelu(_dense(mlp["up"], _norm(mlp["norm"], x))))

@@ -17,26 +17,28 @@ class Model(nn.Module):
     """A jaxnet network as it is usually written in Flax, with the same names."""
 
     layer: Any
+    dtype: Any = None
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
         ys = [x]
         for name, child in self.layer.children:
-            ys.append(_apply(child, name, x if type(self.layer) is jn.Sum else ys[-1], train))
+            given = x if type(self.layer) is jn.Sum else ys[-1]
+            ys.append(_apply(child, given, train, name=name, dtype=self.dtype))
         if type(self.layer) is jn.Sum:
             return sum(ys[2:], ys[1])
         return x + ys[-1] if type(self.layer) is jn.Residual else ys[-1]
 
 
-def _apply(layer: Any, name: str, x: Any, train: bool) -> Any:
+def _apply(layer: Any, x: Any, train: bool, **common: Any) -> Any:
     match layer:
         case jn.Dense():
-            return nn.Dense(layer.features, name=name)(x)
+            return nn.Dense(layer.features, **common)(x)
         case jn.Conv():
             settings = layer.features, layer.kernel, layer.stride, layer.padding
-            return nn.Conv(*settings, use_bias=layer.bias, name=name)(x)
+            return nn.Conv(*settings, use_bias=layer.bias, **common)(x)
         case jn.BatchNorm():
-            return nn.BatchNorm(not train, momentum=layer.momentum, name=name)(x)
+            return nn.BatchNorm(not train, momentum=layer.momentum, **common)(x)
         case jn.Relu():
             return nn.relu(x)
         case jn.MaxPool():
@@ -45,7 +47,11 @@ def _apply(layer: Any, name: str, x: Any, train: bool) -> Any:
             return x.mean((1, 2))
         case jn.Flatten():
             return x.reshape(len(x), -1)
-    return Model(layer, name=name)(x, train)
+    return Model(layer, **common)(x, train)
+
+
+def _model(work: Workload) -> Model:
+    return Model(work.net(), "bfloat16" if work.mixed else None)
 
 
 def in_flax_terms(params: Any) -> Any:
@@ -59,7 +65,7 @@ def in_flax_terms(params: Any) -> Any:
 def loss(work: Workload, params: Any, stats: Any, x: Array, labels: Array) -> Any:
     """The training loss, and batch norm's next statistics with the number of right answers."""
     variables = {"params": params, "batch_stats": stats}
-    y, changed = Model(work.net()).apply(variables, x, True, mutable=["batch_stats"])
+    y, changed = _model(work).apply(variables, x, True, mutable=["batch_stats"])
     total, right = _score(y, labels)
     return total / len(x), (changed.get("batch_stats", stats), right)
 
@@ -67,14 +73,14 @@ def loss(work: Workload, params: Any, stats: Any, x: Array, labels: Array) -> An
 class Flax:
     """The interfaces of `Jaxnet`. Without training, it takes `reach` examples at a time."""
 
-    def __init__(self, work: Workload, reach: int = 256) -> None:
+    def __init__(self, work: Workload, reach: int = 256, unroll: int = 1) -> None:
         self.work, self.reach, self.data = work, reach, jax.device_put(work.data())
         self._rng, optimizer = np.random.default_rng(2), getattr(optax, work.optimizer)(work.rate)
         params, stats = in_flax_terms(work.weights()), work.net().init_state(work.weights())
         self.state = params, in_flax_terms(stats), optimizer.init(params)
 
         def output(params: Any, stats: Any, x: Array) -> Any:
-            return Model(work.net()).apply({"params": params, "batch_stats": stats}, x, False)
+            return _model(work).apply({"params": params, "batch_stats": stats}, x, False)
 
         def step(state: Any, batch: Any) -> Any:
             params, stats, moments = state
@@ -85,7 +91,9 @@ class Flax:
             return (optax.apply_updates(params, updates), stats, moments), (value, right)
 
         def scanned(state: Any, data: Any, order: Array) -> Any:
-            return lax.scan(lambda s, rows: step(s, self._rows(data, rows)), state, order)
+            return lax.scan(
+                lambda s, rows: step(s, self._rows(data, rows)), state, order, unroll=unroll
+            )
 
         self._output = jax.jit(output)
         self._score = jax.jit(lambda p, s, x, labels: _score(output(p, s, x), labels))
@@ -111,8 +119,9 @@ class Flax:
         return jax.block_until_ready(self.state)[0]["head"]["bias"]
 
     def epoch(self, watched: bool = False) -> Any:
-        """NumPy gathers each batch."""
-        data = self.data if self.work.batch == self.work.examples else jax.device_get(self.data)
+        """On a CPU, NumPy gathers each batch."""
+        by_numpy = self.work.batch < self.work.examples and jax.default_backend() == "cpu"
+        data = jax.device_get(self.data) if by_numpy else self.data
         return self.steps((self._rows(data, rows) for rows in self._order()), watched)
 
     def watched_epoch(self) -> Any:
@@ -144,7 +153,7 @@ class Scan(Flax):
 
 
 def _score(y: Array, labels: Array) -> tuple[Array, Array]:
-    losses = optax.softmax_cross_entropy_with_integer_labels(y, labels)
+    losses = optax.softmax_cross_entropy_with_integer_labels(y.astype(float), labels)
     return losses.sum(), (y.argmax(1) == labels).sum()
 
 

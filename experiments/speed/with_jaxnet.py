@@ -12,7 +12,9 @@ from experiments.speed.workloads import Workload
 
 def set_up(work: Workload) -> tuple[jn.Descent, jn.Run]:
     """The workload in jaxnet's terms."""
-    objective = jn.Objective(work.net(), jn.SoftmaxCrossEntropy())
+    objective = jn.Objective(
+        jn.mixed(work.net()) if work.mixed else work.net(), jn.SoftmaxCrossEntropy()
+    )
     optimizer = getattr(optax, work.optimizer)(work.rate)
     descent = jn.Descent(objective, optimizer, batch_size=work.batch)
     return descent, descent.init(work.weights(), jax.random.key(0))
@@ -22,14 +24,15 @@ class Jaxnet:
     """Each method is an interface, as in the peers. Those that train return the head's bias."""
 
     def __init__(self, work: Workload) -> None:
-        self.work, self.net, self.data = work, work.net(), jax.device_put(work.data())
+        self.work, self.data = work, jax.device_put(work.data())
         self.descent, self.run = set_up(work)
+        self.objective: Any = self.descent.objective
 
     def predict(self, x: Any) -> Any:
-        return jn.predict(self.net, self.run, x).block_until_ready()
+        return jn.predict(self.objective.net, self.run, x).block_until_ready()
 
     def evaluate(self) -> float:
-        return float(jn.evaluate(self.descent.objective, self.run, self.data))
+        return float(jn.evaluate(self.objective, self.run, self.data))
 
     def steps(self, batches: list[Any]) -> Any:
         for batch in batches:

@@ -34,11 +34,10 @@ class PyTorch:
         self.data = self._tensors(work.data())
 
         def score(x: Any, labels: Any) -> Any:
-            return cross_entropy(y := self.model(x), labels), y
+            with torch.autocast(self.device, torch.bfloat16, work.mixed):
+                return cross_entropy(y := self.model(x), labels), y
 
-        if compiled:
-            torch.compiler.reset()  # or the workloads would count towards its limit on recompiling
-        self._score = torch.compile(score, dynamic=False) if compiled else score
+        self._score = compile_for(self.device, score) if compiled else score
 
     def predict(self, x: Any) -> Any:
         with torch.inference_mode():
@@ -75,6 +74,12 @@ class PyTorch:
     def _tensors(self, batch: Any) -> Any:
         x, labels = (torch.from_numpy(array).to(self.device) for array in batch)
         return x.movedim(-1, 1), labels.long()
+
+
+def compile_for(device: str, f: Any) -> Any:
+    """`torch.compile`, on a GPU with CUDA graphs."""
+    torch.compiler.reset()  # or the workloads would count towards its limit on recompiling
+    return torch.compile(f, dynamic=False, mode="reduce-overhead" if device == "cuda" else None)
 
 
 class _Sum(nn.ModuleList):  # type: ignore[misc]

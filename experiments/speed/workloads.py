@@ -15,7 +15,7 @@ CLASSES, RATE = 10, 0.01
 
 @dataclass(frozen=True)
 class Workload:
-    """A float32 network on softmax cross-entropy, with its data.
+    """A network on softmax cross-entropy, with its data.
 
     Attributes:
         shape: One example's: `(features,)` or `(height, width, channels)`.
@@ -25,6 +25,7 @@ class Workload:
         convs: `(features, kernel, padding)` of each convolution. ReLU and 2×2 max pooling follow.
         optimizer: Plain SGD, or Adam at a tenth of its rate.
         stages: For a ResNet, the width of each block. All but the first halve the image.
+        mixed: Whether products are in bfloat16. All else is in float32.
     """
 
     shape: tuple[int, ...]
@@ -34,6 +35,7 @@ class Workload:
     convs: tuple[tuple[int, int, Literal["SAME", "VALID"]], ...] = ()
     optimizer: Literal["sgd", "adam"] = "sgd"
     stages: tuple[int, ...] = ()
+    mixed: bool = False
 
     @property
     def rate(self) -> float:

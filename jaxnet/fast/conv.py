@@ -59,7 +59,9 @@ class TiledConv(Layer):
             dparams, dx = self._by_tiles_backward(tiling, params["w"], saved, dy)
         else:
             dz = self._halve.backward({}, saved, dy)[1] if self.pooled else dy
-            dparams, dx = self._unbiased.backward(params, self._swapped(x), self._swapped(dz))
+            # dw reads x with the batch last, a copy that XLA would keep from the forward pass on.
+            turned = x if self.order == BATCH_LAST else swapped(x, after=dz)
+            dparams, dx = self._unbiased.backward(params, turned.swapaxes(0, 3), self._swapped(dz))
             dx = self._swapped(dx)
         if "b" in params:
             dparams["b"] = dy.sum([i for i, axis in enumerate(self.order) if axis != "c"])

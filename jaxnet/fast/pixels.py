@@ -88,9 +88,9 @@ class PixelMap(NamedTuple):
         return total(times(along(row), row, "ah") for row in terms(self.down))
 
 
-def swapped(images: Array) -> Array:
-    """From the channels last to the batch last, or back."""
-    return apart(lambda images: images.swapaxes(0, 3), images)  # type: ignore[no-any-return]
+def swapped(images: Array, after: Array | None = None) -> Array:
+    """From the channels last to the batch last, or back, and not before `after` is made."""
+    return apart(lambda images: images.swapaxes(0, 3), images, after=after)  # type: ignore[no-any-return]
 
 
 def terms(matrix: np.ndarray) -> list[Term]:

@@ -16,7 +16,7 @@ from jaxnet.fast.attention import BlockedAttend
 from jaxnet.fast.conv import TiledConv
 from jaxnet.fast.cudnn import CudnnAttend
 from jaxnet.fast.gelu import ErfGelu
-from jaxnet.fast.norm import BatchLastNorm
+from jaxnet.fast.norm import BatchLastNorm, ChannelsLastNorm
 from jaxnet.fast.pixels import BATCH_LAST, Use
 from jaxnet.fast.pooling import LARGEST_WINDOW, MeanByEntries, PoolByEntries
 from jaxnet.fast.recurrent import HoistedLstm
@@ -77,7 +77,9 @@ def _itself(layer: Layer, use: Use) -> Layer:
 
 
 def _norm(layer: norm.BatchNorm, use: Use) -> Layer:
-    return BatchLastNorm(layer) if use.order == BATCH_LAST else layer
+    if use.order == BATCH_LAST:
+        return BatchLastNorm(layer)
+    return ChannelsLastNorm(eps=layer.eps, momentum=layer.momentum) if use.trains else layer
 
 
 def _mean(layer: pooling.MeanPool, use: Use) -> Layer:

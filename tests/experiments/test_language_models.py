@@ -12,7 +12,7 @@ from experiments.gpt import continued
 
 
 def test_the_validation_windows_ask_for_every_character_once():
-    x, labels, weights = shakespeare.windows(np.arange(150))
+    x, labels, weights = shakespeare.windows(np.arange(150), 64)
     assert x.shape == (3, 64)
     assert (x[weights].tolist(), labels[weights].tolist()) == ([*range(149)], [*range(1, 150)])
 
@@ -25,7 +25,7 @@ def test_a_continuation_slides_its_window():
 
 def test_a_byte_order_mark_and_windows_line_ends_are_not_characters(tmp_path):
     (tmp_path / "text").write_bytes("é b\r\n".encode("utf-8-sig") + b"ab\r\n" * 50)
-    assert shakespeare.read(tmp_path / "text") == "é b\n" + "ab\n" * 50
+    assert shakespeare.read(tmp_path / "text", 64) == "é b\n" + "ab\n" * 50
 
 
 @pytest.mark.parametrize(
@@ -41,12 +41,16 @@ def test_an_unusable_text_gets_a_message(content, message, tmp_path, monkeypatch
 
 
 @pytest.mark.slow
-def test_the_loss_falls_to_the_entropy_of_the_text(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("recipe", shakespeare.RECIPES)
+def test_the_loss_falls_to_the_entropy_of_the_text(recipe, tmp_path, monkeypatch, capsys):
     """Every other character is one of four at random, and is followed by its capital."""
     letters = np.random.default_rng(0).choice(list("abcd"), 20_000)
     (tmp_path / "text").write_text("".join(c + c.upper() for c in letters))
     monkeypatch.setattr(style, "FIGURES", tmp_path)
-    monkeypatch.setattr(sys, "argv", ["_", "--text", str(tmp_path / "text"), "--steps", "120"])
+    small = shakespeare.RECIPES[recipe]._replace(layers=2, heads=4, width=128, length=64, batch=12)
+    monkeypatch.setitem(shakespeare.RECIPES, recipe, small)
+    options = "--text", str(tmp_path / "text"), "--steps", "200", "--recipe", recipe
+    monkeypatch.setattr(sys, "argv", ["_", *options])
     shakespeare.main()
     words, _, loss = capsys.readouterr().out.splitlines()[-1].rpartition(" ")
     assert (words, float(loss)) == ("validation loss", pytest.approx(math.log(4) / 2, abs=0.03))

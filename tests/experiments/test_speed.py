@@ -56,11 +56,39 @@ def test_the_language_models_do_the_same_work(layers, full_precision):
 
     def trained(make):
         contender = make(model)
-        return [np.array(contender.run()) for _ in range(3)][-1]
+        return [np.array(contender.run().tolist()) for _ in range(3)][-1]
 
     ours, *others = map(trained, CONTENDERS.values())
     assert abs(ours - model.weights()["tokens"]["w"]).max() > 1e-3
     np.testing.assert_allclose(others, [ours] * 3, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "work",
+    [
+        Workload((6, 6, 2), (), 4, 4, stages=(4, 8), mixed=True),
+        sequence_models.Model(
+            7, length=6, batch=3, width=16, layers=1, steps=1, heads=2, mixed=True
+        ),
+        sequence_models.Model(7, length=6, batch=3, width=16, layers=0, steps=1, mixed=True),
+    ],
+    ids=["resnet", "gpt", "lstm"],
+)
+def test_the_gpus_contenders_do_the_same_work_in_mixed_precision(work):
+    pytest.importorskip("torch")
+    from experiments.speed.on_gpu import contenders
+
+    def moved(make):
+        turn = make().run
+        first, *_, last = (np.array(turn().tolist()) for _ in range(4))
+        return last - first
+
+    ours, *others = (
+        moved(make) for name, make in contenders(work).items() if "compile" not in name
+    )
+    for theirs in others:
+        assert np.linalg.norm(theirs - ours) < 0.1 * np.linalg.norm(ours)
 
 
 def test_counts_the_textbook_work():
