@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet.core.layer import Layer, Params, require_layer, walk
+from jaxnet.core.layer import Layer, Params, require_layer, stood_for, walk
 from jaxnet.core.trees import is_array
 from jaxnet.layers.dense import Dense
 
@@ -107,7 +107,7 @@ def _by_number(names: list[str]) -> list[str]:
 
 def _dense_paths(net: Layer) -> list[tuple[str, ...]]:
     require_layer("net", net)
-    paths = [path for path, layer in walk(net).items() if isinstance(layer, Dense)]
+    paths = [path for path, layer in walk(net).items() if isinstance(stood_for(layer), Dense)]
     return [tuple(filter(None, path.split("/"))) for path in paths]
 
 

@@ -124,6 +124,68 @@ def test_the_checks_blame_the_layer_at_fault(factor):
     assert failed == (set() if factor == 1 else {("scale_0", "x")})
 
 
+def test_a_slight_fault_in_a_layer_that_is_mixed_by_itself():
+    net, x = jn.mixed(Scale(1.01)), IMAGES[:, 0, 0]
+    report = jn.check_layer(net, net.init(KEY, x), x, raises=False)
+    assert [(row.rule, row.leaf) for row in report.rows if row.fails] == [("scale", "x")]
+
+
+class Lookup(jn.AutodiffLayer):
+    def init(self, key, x):
+        return {"w": jnp.zeros((1, 1))}
+
+    def forward(self, params, x, mode):
+        return params["w"][x], None
+
+
+def test_a_users_lookup_sums_in_float32():
+    net, tokens = jn.mixed(Lookup()), jnp.zeros(1000, int)
+    params = net.init(KEY, tokens)
+    y, saved = net.forward(params, tokens, jn.Mode())
+    assert net.backward(params, saved, jnp.ones_like(y))[0]["w"] == 1000
+
+
+@dataclass(frozen=True)
+class Thrice(jn.Container, jn.AutodiffLayer):
+    body: jn.Layer
+
+    def forward(self, params, x, mode):
+        return jax.lax.scan(lambda x, _: self.forward_child("body", params, x, mode), x, length=3)
+
+
+@pytest.mark.parametrize("body", [jn.Dense(2), jn.Residual(jn.Dense(2))], ids=["dense", "residual"])
+def test_a_users_container_can_scan_any_child(body):
+    net, batch = jn.chain(jn.Dense(2), Thrice(body)), (IMAGES[:, 0, 0], LABELS % 2)
+    params = net.init(KEY, batch[0])
+    grads = (jax.jit(jn.Objective(a, LOSS).grad)(params, batch) for a in (jn.mixed(net), net))
+    assert distance(*grads) < 0.03
+
+
+def test_a_saturated_tanh_still_has_a_gradient():
+    net, params = (
+        jn.mixed(jn.chain(jn.Dense(1), jn.Tanh())),
+        {"w": jnp.ones((1, 1)), "b": jnp.ones(1)},
+    )
+    dx = jax.grad(lambda x: jn.custom_vjp(net)({"dense_0": params}, x).sum())(jnp.full((1, 1), 3.0))
+    assert dx[0, 0] == pytest.approx(1 / np.cosh(4) ** 2, rel=0.01)
+
+
+def test_an_lstm_with_float64_parameters(x64):
+    net, batch = NETS["lstm"]
+    params = net.init(KEY, batch[0])
+    grads = (jax.jit(jn.Objective(a, LOSS).grad)(params, batch) for a in (jn.mixed(net), net))
+    assert distance(*grads) < 0.03
+
+
+def test_a_mixed_part_keeps_the_names_of_its_parameters():
+    body, x = jn.chain(jn.Dense(2), jn.Dense(2)), IMAGES[:, 0, 0]
+    for plain, mixed in [
+        (body, jn.chain(jn.mixed(jn.Dense(2), "float32"), jn.Dense(2))),
+        (jn.Residual(body), jn.Residual(jn.mixed(body))),
+    ]:
+        chex.assert_trees_all_equal(mixed.init(KEY, x), plain.init(KEY, x))
+
+
 @ci
 @pytest.mark.parametrize("name", ["lstm", "resnet"])
 def test_the_checks_pass_a_mixed_network(name):

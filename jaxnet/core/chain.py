@@ -22,6 +22,7 @@ from jaxnet.core.layer import (
     snake_name,
     walk,
 )
+from jaxnet.core.mixed import Mixed
 from jaxnet.core.trees import Tree, on_device
 
 Children: TypeAlias = tuple[tuple[str, Layer], ...]
@@ -115,4 +116,6 @@ def named(caller: str, layers: Iterable[Layer | tuple[str, Layer]]) -> Children:
 def links(caller: str, layer: Layer) -> Children:
     """The children of a chain that computes `layer`: its own, if it is a plain chain already."""
     require_layer(f"{caller}: layer", layer)
+    if isinstance(layer, Mixed) and type(layer.plain) is Chain:  # its names stay
+        return tuple((name, Mixed(child, layer.dtype)) for name, child in layer.plain.children)
     return layer.children if type(layer) is Chain else chain(layer).children

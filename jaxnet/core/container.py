@@ -23,6 +23,7 @@ from jaxnet.core.layer import (
     Params,
     checked,
     child_key,
+    is_builtin,
     require_layer,
     run_backward_mixed,
     run_forward_mixed,
@@ -85,6 +86,7 @@ class Container(Layer):
         layer = self._child(name)
         with inside(name):
             y, saved, casts = run_forward_mixed(layer, params.get(name, {}), x, mode.child(name))
+        y = widen_floats(y) if casts and not is_builtin(self) else y
         return y, Call(name, x, freeze(saved), casts)
 
     def backward_child(
@@ -102,8 +104,8 @@ class Container(Layer):
             return run_backward_mixed(layer, own, saved.x, thaw(saved.saved), saved.casts, dy)
 
     def mixed_operands(self, params: Params, x: Tree, mode: Mode) -> tuple[Params, Tree]:
-        """Each child casts its own."""
-        return params, x
+        """Each child casts its own. A user's container sees only float32, as a `scan` needs."""
+        return params, x if is_builtin(self) else widen_floats(x)
 
     def init_state(self, params: Params) -> Tree:
         self.check_params(params, None)

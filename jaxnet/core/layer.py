@@ -93,9 +93,10 @@ class Layer(metaclass=Description):
     def mixed_operands(self, params: Params, x: Tree, mode: Mode) -> tuple[Params, Tree]:
         """The parameters and the input as both rules get them inside `mixed`.
 
-        A layer that has parameters and takes one array is taken to multiply the two.
+        A layer that has parameters and takes one float array is taken to multiply the two.
         """
-        return mode.narrow((params, x)) if is_array(x) and jax.tree.leaves(params) else (params, x)
+        multiplies = is_array(x) and is_real(x) and jax.tree.leaves(params)
+        return mode.narrow((params, x)) if multiplies else (params, x)
 
     def init_state(self, params: Params) -> Tree:
         """The state before any training."""
@@ -143,7 +144,7 @@ class Layer(metaclass=Description):
         """A line for each layer, with the settings that are not the defaults."""
         return "\n".join(
             printable("  " * path.count("/") + f"  {path.rpartition('/')[2]}: " * bool(path))
-            + printable(f"{type(layer).__name__}({', '.join(_settings(layer))})")
+            + printable(_described(layer))
             for path, layer in walk(self).items()
         )
 
@@ -207,14 +208,20 @@ def parameter_dtype(x: Array) -> Any:
 
 def snake_name(thing: object) -> str:
     """The class name as networks and reports spell it: `MaxPool` gives `max_pool`."""
-    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", "_", type(thing).__name__)
+    kind = type(stood_for(thing)).__name__
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", "_", kind)
     return words.lower().lstrip("_")
+
+
+def stood_for(thing: Any) -> Any:
+    """The layer that one of our stand-ins takes the place of, or else `thing` itself."""
+    is_stand_in = type(thing).__module__.startswith("jaxnet.") and hasattr(thing, "plain")
+    return stood_for(thing.plain) if is_stand_in else thing
 
 
 def is_builtin(thing: object) -> bool:
     """Whether `thing`, or what it stands in for, is of one of jaxnet's own classes."""
-    is_ours = type(thing).__module__.startswith("jaxnet.")
-    return is_ours and (not hasattr(thing, "plain") or is_builtin(thing.plain))
+    return type(stood_for(thing)).__module__.startswith("jaxnet.")
 
 
 def checked(layer: Layer, x: Tree) -> Tree:
@@ -315,6 +322,11 @@ def _gradient(layer: Layer, name: str, gradient: Tree, of: Tree) -> Tree:
         return jnp.zeros(jnp.shape(leaf))
 
     return jax.tree.map(settle, of)
+
+
+def _described(layer: Layer) -> str:
+    inner = [_described(plain)] if (plain := stood_for(layer)) is not layer else []
+    return f"{type(layer).__name__}({', '.join(inner + _settings(layer))})"
 
 
 def _settings(layer: Layer) -> list[str]:

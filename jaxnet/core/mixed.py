@@ -26,10 +26,7 @@ class Mixed(StandIn):
     dtype: str
 
     def forward(self, params: Params, x: Tree, mode: Mode) -> tuple[Tree, Any]:
-        if self.dtype == "float32":
-            mode, x = replace(mode, dtype=None), widen_floats(x)
-        else:
-            mode = replace(mode, dtype=self.dtype)
+        x, mode = self._entered(x, mode)
         y, saved, casts = run_forward_mixed(self.plain, params, x, mode)
         return widen_floats(y), (x, saved, casts)
 
@@ -39,6 +36,13 @@ class Mixed(StandIn):
 
     def mixed_operands(self, params: Params, x: Tree, mode: Mode) -> tuple[Params, Tree]:
         return params, x
+
+    def plain_call(self, params: Params, x: Tree, mode: Mode) -> tuple[Params, Tree, Mode]:
+        """What the plain layer gets, when this one gets these."""
+        x, mode = self._entered(x, mode)
+        if mode.dtype:
+            params, x = self.plain.mixed_operands(params, x, mode)
+        return params, x, mode
 
     def next_state(self, state: Tree, saved: Any) -> Tree:
         return self.plain.next_state(state, saved[1])
@@ -55,6 +59,11 @@ class Mixed(StandIn):
     def replace(self, **swaps: Layer) -> Self:
         """The same mixed network, with the named children swapped."""
         return replace(self, plain=self.plain.replace(**swaps))
+
+    def _entered(self, x: Tree, mode: Mode) -> tuple[Tree, Mode]:
+        if self.dtype == "float32":
+            return widen_floats(x), replace(mode, dtype=None)
+        return x, replace(mode, dtype=self.dtype)
 
 
 def mixed(net: Layer, dtype: DTypeLike = "bfloat16") -> Mixed:

@@ -10,7 +10,7 @@ import jax
 
 from jaxnet.core.arrays import as_arrays
 from jaxnet.core.autodiff import uses_autodiff
-from jaxnet.core.layer import Layer, Mode, Params, require_layer, snake_name, walk
+from jaxnet.core.layer import Layer, Mode, Params, require_layer, snake_name, stood_for, walk
 from jaxnet.core.trace import visited_shapes
 from jaxnet.core.trees import Tree
 from jaxnet.core.validate import printable
@@ -66,7 +66,7 @@ def summary(net: Layer, x: Tree) -> Summary:
         count = _count(stored) - sum(_count(stored.get(name)) for name in layer.named_children())
         if path or count or not layer.named_children():
             shape = jax.tree.map(lambda a: a.shape, seen[path][-1].output) if seen[path] else None
-            kind = type(layer).__name__ + " (autodiff)" * uses_autodiff(layer)
+            kind = type(plain := stood_for(layer)).__name__ + " (autodiff)" * uses_autodiff(plain)
             rows.append(SummaryRow(path or snake_name(net), kind, shape, count))
     return Summary(tuple(rows), _count(params))
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from jaxnet.core.container import StandIn
 from jaxnet.core.layer import Layer, Mode, Params
@@ -35,15 +36,18 @@ class CudnnAttend(StandIn):
         if not self._suits(x, mode):
             y, saved = self.otherwise.forward(params, x, mode)
             return y, (None, saved)
-        attend = partial(self._attend, mask_for(self, x, mode))
-        # The kernel that keeps the softmax's statistics serves both passes of a training step.
-        # Outside training the plain one runs, and the other only if a gradient is asked for.
-        y, pull = jax.vjp(attend, x)
-        return y if mode.train else attend(x), (pull, None)
+        mask = mask_for(self, x, mode)
+        if not mode.train:  # this kernel keeps no statistics, and `jax.grad` can pass through it
+            return self._attend(mask, x), (Partial(self._pull_afresh, mask, x), None)
+        y, pull = jax.vjp(partial(self._attend, mask), x)
+        return y, (pull, None)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
         pull, other = saved
         return self.otherwise.backward(params, other, dy) if pull is None else ({}, *pull(dy))
+
+    def _pull_afresh(self, mask: Array | None, x: Array, dy: Array) -> Any:
+        return jax.vjp(partial(self._attend, mask), x)[1](dy)
 
     def _suits(self, x: Array, mode: Mode) -> bool:
         size = x.shape[2] // (self.heads + 2 * self.kv_heads)

@@ -64,9 +64,9 @@ class HoistedLstm(StandIn):
             (dh, dc), (dy, gates, c, t, real) = carry, inputs
             parts = *jnp.split(gates, 4, -1), c, t
             dz, dc = lstm_gates_backward(parts, *masked(real, (dh + dy, dc)))
-            return masked(real, (times(dz, back), dc), carry), dz
+            return masked(real, (times(dz, back).astype(dh.dtype), dc), carry), dz
 
-        zeros, steps = widen(jnp.zeros_like(hs[0])), (time_first(widen(dy)), *kept, mask)
+        zeros, steps = jnp.zeros_like(kept[1][0]), (time_first(widen(dy)), *kept, mask)
         _, dzs = self._scan(step, (zeros, zeros), steps, not self.reverse)
         du = times(turned(rows(hs)), rows(dzs))
         if self.embedding:

@@ -109,6 +109,9 @@ class Sigmoid(FloatLayer):
 class Tanh(FloatLayer):
     """y = tanh x, so dx = dy · (1 − y)(1 + y)."""
 
+    def mixed_operands(self, params: Params, x: Array, mode: Mode) -> tuple[Params, Array]:
+        return params, widen(x)  # in bfloat16, tanh(3.5) is 1
+
     def forward(self, params: Params, x: Array, mode: Mode) -> tuple[Array, Array]:
         y = jnp.tanh(x)
         return y, y

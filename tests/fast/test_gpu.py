@@ -76,6 +76,21 @@ def test_fused_attention_is_the_plain_rule(stand_in, mask):
     chex.assert_trees_all_close(jax.tree.map(np.float32, got), expected, atol=0.04)
 
 
+def test_outside_training_the_kernel_runs_once_and_its_rule_only_if_asked(stand_in):
+    layer = Attend(1, 1, False, 0)
+    twin, x = (
+        twins._twinned(layer, 0, on_gpu=True),
+        jnp.asarray(RNG.normal(size=(1, 4, 24)), "bfloat16"),
+    )
+    twin({}, x)
+    assert stand_in == ["cudnn"]
+    got, expected = (
+        by_hand(twin, {}, x, x[..., :8], jn.Mode()),
+        by_autodiff(layer, {}, x, x[..., :8], jn.Mode()),
+    )
+    chex.assert_trees_all_close(*jax.tree.map(np.float32, (got, expected)), atol=0.06)
+
+
 @pytest.mark.parametrize(
     ("dtype", "length", "size", "dropout", "takes"),
     [

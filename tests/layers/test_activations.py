@@ -1,5 +1,6 @@
 import math
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -26,3 +27,11 @@ def test_gelu_is_exact_far_into_the_tail():
     x = np.float32([-9, -5, -1, 0, 0.5, 6])
     expected = [float(v) * math.erfc(-float(v) / math.sqrt(2)) / 2 for v in x]
     np.testing.assert_allclose(jn.Gelu()({}, x), expected, rtol=2e-5)
+
+
+def test_silu_at_worked_values_and_far_out():
+    x = jnp.array([0, np.log(3), -1e30, 1e30])
+    y, saved = jn.Silu().forward({}, x, jn.Mode())
+    np.testing.assert_allclose(y, [0, 0.75 * np.log(3), 0, 1e30], rtol=1e-6)
+    slopes = jn.Silu().backward({}, saved, jnp.ones(4))[1]
+    np.testing.assert_allclose(slopes, [0.5, 0.75 + np.log(3) * 3 / 16, 0, 1], rtol=1e-6)

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -56,3 +57,9 @@ def test_branches_are_summed_or_joined():
 def test_branches_that_do_not_fit_are_named(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jn.summary(mistake(), np.stack([X, X]))
+
+
+def test_a_product_has_a_gradient_where_one_branch_is_zero():
+    net, x = jn.Product(jn.Sigmoid(), jn.Tanh()), jnp.zeros((1, 1))
+    y, saved = net.forward({}, x, jn.Mode())
+    assert (y, net.backward({}, saved, jnp.ones((1, 1)))[1]) == (0, 0.5)  # σ(0) · tanh′(0)

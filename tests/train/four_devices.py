@@ -2,6 +2,7 @@
 
 import re
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache, partial
 
 import jax
@@ -49,6 +50,16 @@ def on_one_device(epochs=3):
 @pytest.mark.parametrize("mesh", MESHES)
 def test_any_mesh_gives_the_result_of_one_device(mesh):
     assert_close(train(MESHES[mesh]), on_one_device())
+
+
+def test_a_mixed_network_on_a_mesh_and_from_a_checkpoint(tmp_path):
+    descent, run = cnn(11)
+    objective = replace(descent.objective, net=jn.mixed(descent.objective.net))
+    train = partial(jn.fit, replace(descent, objective=objective), run, DATA)
+    train(epochs=1, mesh=ROW, checkpoint=tmp_path)
+    resumed = train(epochs=3, mesh=ROW, checkpoint=tmp_path)
+    assert_identical(resumed, train(epochs=3, mesh=ROW))
+    assert resumed[1].loss == pytest.approx(on_one_device()[1].loss, rel=0.02)
 
 
 def test_a_full_batch_on_three_of_the_devices():
