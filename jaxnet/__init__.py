@@ -6,7 +6,8 @@ from jaxnet.check.finite import check_finite
 from jaxnet.check.functions import check_grad, check_jvp, check_rule, check_vjp
 from jaxnet.check.networks import check_layer, check_objective
 from jaxnet.check.numerical import NumericalEstimate, numerical_estimate, numerical_grad
-from jaxnet.check.reports.report import GradientError, Report, Row
+from jaxnet.check.reports.report import GradientError, Report
+from jaxnet.check.reports.row import Row
 from jaxnet.check.search import search
 from jaxnet.core.autodiff import AutodiffLayer, custom_vjp
 from jaxnet.core.chain import Chain, chain

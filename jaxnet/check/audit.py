@@ -7,7 +7,8 @@ from jaxnet.check.access.tensors import is_pytorch
 from jaxnet.check.attempts import public
 from jaxnet.check.auditing import in_jax
 from jaxnet.check.auditing.rules import Auditor, aliases, merged
-from jaxnet.check.reports.report import Report, Row, conclude, inexact_names
+from jaxnet.check.reports.report import Report, conclude
+from jaxnet.check.reports.row import Row, inexact_names
 from jaxnet.check.uses.table import skip_uses
 from jaxnet.core.trees import Tree
 from jaxnet.core.validate import require_number

@@ -21,13 +21,14 @@ from jaxnet.check.finite import births_in_gradient, births_in_results
 from jaxnet.check.ladders import Ladders
 from jaxnet.check.programs import jaxprs, loops
 from jaxnet.check.reports import tolerances
-from jaxnet.check.reports.report import Row
+from jaxnet.check.reports.row import Row
 from jaxnet.check.reports.rows import Answer, row_of
 from jaxnet.check.slopes import precision
 from jaxnet.check.uses.judge import with_uses
 from jaxnet.check.verdicts import cotangents, solvers, values
 from jaxnet.check.verdicts.cotangents import Plan
 from jaxnet.check.verdicts.formula import SINGLY
+from jaxnet.core.programs import names
 from jaxnet.core.programs.primitives import Trait
 from jaxnet.core.progress import progress_bar
 from jaxnet.core.trees import Tree, is_traced
@@ -89,17 +90,17 @@ def check(
         with_rule = as_run.eps > SINGLE or not is_large
         wide = widest(as_run, args, with_rule=with_rule, thrifty=is_large)
         if words := values.disagreement(as_run, wide):
-            return [Row("wrong", name, leaf="output", hint=words)]
+            return _with_source([Row("wrong", name, leaf="output", hint=words)], as_run)
 
         # Each leaf's gradient must be right, in the formula and as it is run.
-        with progress_bar(f"checking {name}, cotangent", len(plan.tried), explain, PATIENCE) as bar:
+        with progress_bar(f"checking {name}, round", len(plan.tried), explain, PATIENCE) as bar:
             judge = _Judge(name, as_run, wide, plan, rng, batch_size, explain, hasty, bar)
             rows = judge.rows(rtol)
         if explain:
             rows = [_with_birthplace(row, as_run, plan.main.values) for row in rows]
 
         # Every other use of the rule must give the same gradient.
-        return with_uses(rows, as_run, first, rtol or 0, goes_on)
+        return _with_source(with_uses(rows, as_run, first, rtol or 0, goes_on), as_run)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,11 +122,14 @@ class _Judge:
         if self._suits_ladders:
             rows = self._by_ladders(leaves, rtol)
         else:
-            rows = self._in_bulk(leaves, rtol or 0)
+            rows = self._in_bulk(leaves, rtol)
             doubts = [leaf for leaf in leaves if self._is_worth_ladders(rows[leaf])]
             closer = self._by_ladders(doubts, rtol)
             rows |= {leaf: row for leaf, row in closer.items() if _overrules(row, rows[leaf])}
-        return [rows[a] if rtol is None else tolerances.within(rows[a], rtol) for a in leaves]
+        held = (rows[a] if rtol is None else tolerances.within(rows[a], rtol) for a in leaves)
+        return [
+            replace(row, errors=None) if row.verdict == "ok" and row.errors else row for row in held
+        ]
 
     @property
     def _suits_ladders(self) -> bool:
@@ -151,17 +155,18 @@ class _Judge:
         is_slight = is_fine and not (row.verdict == "wrong" and row.error > GROSS)
         return is_slight or self.as_run.compiled.inputs.largest <= FEW_ENTRIES
 
-    def _in_bulk(self, leaves: list[Leaf], rtol: float) -> dict[Leaf, Row]:
+    def _in_bulk(self, leaves: list[Leaf], rtol: float | None) -> dict[Leaf, Row]:
         main, others = self.plan.main, [c for c in self.plan.tried if c is not self.plan.main]
         tick = partial(self.report, 0, main.name)
-        gradients = in_bulk.Gradients(self.as_run, self.wide, main, self.rng, rtol, tick)
-        return self._rows(Questions(gradients, others, self.batch_size).answers(leaves))
+        gradients = in_bulk.Gradients(self.as_run, self.wide, main, self.rng, rtol or 0, tick)
+        return self._rows(Questions(gradients, others, self.batch_size).answers(leaves), rtol)
 
     def _by_ladders(self, leaves: list[Leaf], rtol: float | None) -> dict[Leaf, Row]:
-        def rows(leaves: list[Leaf], rtol: float) -> dict[Leaf, Row]:
-            return self._rows(self._ladders.answers(leaves, rtol, self.report)) if leaves else {}
+        def rows(leaves: list[Leaf], rtol: float | None) -> dict[Leaf, Row]:
+            answers = self._ladders.answers(leaves, rtol or 0, self.report) if leaves else {}
+            return self._rows(answers, rtol)
 
-        found = rows(leaves, rtol or 0)
+        found = rows(leaves, rtol)
         if rtol is None and any(row.verdict == "wrong" for row in found.values()):
             found |= tolerances.of_solver(found, self._ladders.gradients, rows)
         return found
@@ -170,8 +175,9 @@ class _Judge:
     def _ladders(self) -> Ladders:
         return Ladders(self.as_run, self.wide, self.plan, self.rng, self.batch_size)
 
-    def _rows(self, answers: dict[Leaf, list[Answer]]) -> dict[Leaf, Row]:
-        return {leaf: row_of(self.name, leaf, answers[leaf], self.explain) for leaf in answers}
+    def _rows(self, answers: dict[Leaf, list[Answer]], rtol: float | None) -> dict[Leaf, Row]:
+        may_fail = rtol is not None  # an ok row has yet to be held to it
+        return {a: row_of(self.name, a, answers[a], self.explain, may_fail) for a in answers}
 
 
 def _iterates(site: Site) -> bool:
@@ -218,6 +224,16 @@ def _first_call(site: Site, cotangent: Arrays) -> tuple[Arrays, Arrays]:
     if isinstance(cause := refusals[0].__cause__, jax.errors.TracerArrayConversionError):
         cause.add_note("For a function and a rule that are written in NumPy, use check_rule.")
     raise refusals[0]
+
+
+def _with_source(rows: list[Row], site: Site) -> list[Row]:
+    """Rows that say where the rule is written, if they fail. A trace may show rules inside."""
+    subject, jaxpr = site.compiled.subject, site.compiled.function.jaxpr
+    if not any(row.fails for row in rows):
+        return rows
+    inside = jaxprs.rules_in(jaxpr.eqns, nested=False) if jaxpr and subject.primal else []
+    source = names.one_of(map(names.backward_of, inside)) or subject.source
+    return [replace(row, source=source) if row.fails else row for row in rows]
 
 
 def _with_birthplace(row: Row, site: Site, cotangent: Arrays) -> Row:

@@ -19,8 +19,9 @@ from jaxnet.check.programs.births import Birth, Mask, not_finite
 from jaxnet.check.programs.operations import one_at_a_time, operation_of, pull
 from jaxnet.check.programs.tape import Place, Tape, Value, jaxpr_of_call
 from jaxnet.check.reports.cures import Birthplace, Births, row_for
-from jaxnet.check.reports.report import Report, Row, conclude
-from jaxnet.check.signatures import name_of
+from jaxnet.check.reports.report import Report, conclude
+from jaxnet.check.reports.row import Row
+from jaxnet.check.signatures import title_of
 from jaxnet.check.uses.table import skip_uses
 from jaxnet.core.programs import names
 from jaxnet.core.programs.parts import with_own_lines
@@ -71,7 +72,7 @@ def check_finite(
     find = _births
     if is_pytorch(f, args):
         from jaxnet.check.pytorch.births import births as find
-    name, (where, rows) = name_of(f), find(f, args, seed)
+    name, (where, rows) = title_of(f), find(f, args, seed)
     if where == "nothing":
         hint = "there is no gradient to check: it needs a float argument and a float result"
         rows = [Row("inconclusive", name, hint=hint)]

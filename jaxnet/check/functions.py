@@ -19,8 +19,9 @@ from jaxnet.check.access.pullbacks import (
 from jaxnet.check.access.tensors import has_tensors
 from jaxnet.check.attempts import Refusal, public
 from jaxnet.check.engine import check
-from jaxnet.check.reports.report import Report, Row, as_inexact, conclude, inexact_names
-from jaxnet.check.signatures import label_of, name_of, parameter_names
+from jaxnet.check.reports.report import Report, conclude
+from jaxnet.check.reports.row import Row, as_inexact, inexact_names
+from jaxnet.check.signatures import label_of, parameter_names, source_of, title_of
 from jaxnet.check.uses.table import skip_uses
 from jaxnet.core.trees import Tree, combine, gradients_for, partition
 
@@ -57,7 +58,8 @@ def check_grad(
     trusted = reference and scalar_function(reference, others)
     subject = of_gradient(scalar_function(f, others), gradient, trusted)
     floats = as_called(subject.function, floats)
-    rows = check(name_of(grad_f), subject, floats, None, seed, rtol=rtol)
+    subject = replace(subject, source=source_of(grad_f))
+    rows = check(title_of(grad_f, f), subject, floats, None, seed, rtol=rtol)
     (root,) = parameter_names(f, 1)
     return conclude(
         _labelled(rows, lambda path: (root + keystr(path), "params" + keystr(path)), inexact),
@@ -102,7 +104,7 @@ def check_vjp(
     __tracebackhide__ = True
     skip_uses(skip)
     tasks = of_transform(reverse_mode, f, args, order, reference, seed)
-    return conclude(rows_of(name_of(f), tasks, rtol, inexact, seed), raises)
+    return conclude(rows_of(title_of(f), tasks, rtol, inexact, seed), raises)
 
 
 @public
@@ -125,7 +127,7 @@ def check_jvp(
     __tracebackhide__ = True
     skip_uses(skip)
     tasks = of_transform(forward_mode, f, args, order, reference, seed)
-    return conclude(rows_of(name_of(f), tasks, rtol, inexact, seed), raises)
+    return conclude(rows_of(title_of(f), tasks, rtol, inexact, seed), raises)
 
 
 @public
@@ -148,7 +150,7 @@ def check_rule(
     __tracebackhide__ = True
     skip_uses(skip)
     tasks = [of_pair(forward, backward, args, reference)]
-    return conclude(rows_of(name_of(backward), tasks, rtol, inexact, seed), raises)
+    return conclude(rows_of(title_of(forward, backward), tasks, rtol, inexact, seed), raises)
 
 
 def rows_of(

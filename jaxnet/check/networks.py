@@ -15,7 +15,9 @@ from jaxnet.check.access.pullbacks import of_gradient
 from jaxnet.check.attempts import public
 from jaxnet.check.engine import check
 from jaxnet.check.programs.running import jitted
-from jaxnet.check.reports.report import Report, Row, as_inexact, conclude, inexact_names
+from jaxnet.check.reports.report import Report, conclude
+from jaxnet.check.reports.row import Row, as_inexact, inexact_names
+from jaxnet.check.signatures import source_of
 from jaxnet.check.uses.table import skip_uses
 from jaxnet.check.verdicts.table import severity
 from jaxnet.core.arrays import as_arrays
@@ -30,9 +32,11 @@ from jaxnet.core.layer import (
     run_backward,
     run_forward,
     snake_name,
+    stood_for,
     walk,
 )
 from jaxnet.core.loss import Loss, run_loss, run_loss_backward
+from jaxnet.core.mixed import Mixed
 from jaxnet.core.trace import Visit, visits
 from jaxnet.core.trees import Tree, combine, gradients_for, is_inexact, on_device, partition, refill
 from jaxnet.core.validate import require_rows
@@ -165,7 +169,7 @@ class _Inspection:
             return [r for n, child in children for r in self.rows(join(path, n), child, every_call)]
 
         inner = of_children(every_call)
-        if type(layer) is Chain or not _all_sound(inner):  # a plain chain adds no rule
+        if type(stood_for(layer)) is Chain or not _all_sound(inner):  # a plain chain adds no rule
             return inner
         own = _end_to_end(self._own_rows(path, layer, every_call), inner)
         skipped = any(len(self._calls(part)) > SAMPLED_CALLS for part in walk(layer, path))
@@ -176,21 +180,24 @@ class _Inspection:
     def _own_rows(self, path: str, layer: Layer, every_call: bool) -> list[Row]:
         """For each leaf, its worst row among the layer's calls."""
         name, calls = _name(path, layer), self._calls(path)
-        subject = _layer_subject(layer)
+        subject = _layer_subject(stood_for(layer))
         if not every_call and len(calls) > SAMPLED_CALLS:
             calls = [calls[i] for i in np.linspace(0, len(calls) - 1, SAMPLED_CALLS, dtype=int)]
         worst: dict[str, Row] = {}
         for visit, index in calls:
             call = visit.call(index)
-            args = call.params, call.input
+            given, plain = (call.params, call.input, call.mode), layer
+            while isinstance(plain, Mixed):  # its casts would hide the rule's own precision
+                given, plain = plain.plain_call(*given), plain.plain
+            args, mode = given[:2], given[2]
             if all(jax.tree.leaves(partition(part)[0]) for part in (args, call.output)):
-                for row in self.judge(name, subject, args, call.mode, self.batch_size):
+                for row in self.judge(name, subject, args, mode, self.batch_size):
                     row = _input_row(row, self._prefix(path))
                     worst[row.leaf] = max(
                         row, worst.get(row.leaf, row), key=lambda r: severity(r.verdict)
                     )
         rows = [as_inexact(row) if name in self.on_purpose else row for row in worst.values()]
-        note = _BY_AUTODIFF if uses_autodiff(layer) else ""
+        note = _BY_AUTODIFF if uses_autodiff(stood_for(layer)) else ""
         return [replace(row, hint=row.hint or note) for row in rows]
 
     def _prefix(self, path: str) -> tuple[DictKey, ...]:
@@ -238,7 +245,7 @@ def _layer_subject(layer: Layer) -> Subject:
         dy = combine(dy, jax.tree.map(lambda a: jnp.zeros(a.shape), others))
         return gradients_for("backward", run_backward(layer, params, x, saved, dy), floats)
 
-    return Subject(function, pullback)
+    return Subject(function, pullback, source=source_of(layer.backward))
 
 
 def _loss_subject(loss: Loss) -> Subject:
@@ -250,7 +257,7 @@ def _loss_subject(loss: Loss) -> Subject:
         dy = run_loss_backward(loss, y, run_loss(loss, y, fixed[1])[1], jnp.asarray(cotangents[0]))
         return gradients_for("backward", dy, floats)
 
-    return Subject(function, pullback)
+    return Subject(function, pullback, source=source_of(loss.backward))
 
 
 def _penalty_subject(objective: Objective) -> Subject:

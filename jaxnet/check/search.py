@@ -14,7 +14,7 @@ from jaxnet.check.hunting.pace import SECONDS, Pace
 from jaxnet.check.hunting.target import Settings, holds
 from jaxnet.check.hunting.values import Candidate
 from jaxnet.check.reports.report import Report, conclude
-from jaxnet.check.signatures import name_of
+from jaxnet.check.signatures import title_of
 from jaxnet.check.uses.table import skip_uses
 from jaxnet.core.layer import Layer
 from jaxnet.core.progress import progress_bar
@@ -89,7 +89,7 @@ def search(
     if where and not holds(where, args):
         raise ValueError("where(*args) is false, expected an example inside the domain")
 
-    began, name = time.monotonic(), name_of(backward or f)
+    began, name = time.monotonic(), title_of(f, backward or f)
     start = target.report(args)
     if start.verdict != "wrong" and all(row.index is None for row in start.rows):
         return conclude(start.rows, raises)  # there is nothing to start from

@@ -6,13 +6,37 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import jax
 from jax.tree_util import SequenceKey, keystr
+
+from jaxnet.core.programs.names import one_of
 
 
 def name_of(f: Callable[..., Any]) -> str:
     """A function's name. A PyTorch `Function.apply` goes by its class."""
     owner = getattr(f, "__self__", None)
     return str(getattr(owner if isinstance(owner, type) else f, "__name__", type(f).__name__))
+
+
+def title_of(*functions: Callable[..., Any]) -> str:
+    """What a report calls a rule: the first of its functions that has a name of its own."""
+    titles = [name_of(f.func if isinstance(f, partial) else f) for f in functions]
+    return next((title for title in titles if title != "<lambda>"), titles[0])
+
+
+def definition_of(f: Any) -> tuple[str, int]:
+    """The file and the line of a function, or of the backward rule that it carries."""
+    if isinstance(f, partial):
+        return definition_of(f.func)
+    if isinstance(f, jax.custom_vjp | jax.custom_jvp):
+        f = getattr(f, "bwd", None) or getattr(f, "jvp", None)
+    code = getattr(inspect.unwrap(getattr(f, "forward", f)), "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code else ("", 0)
+
+
+def source_of(f: Any) -> str:
+    """The same as `file.py:line`, or nothing if it has none."""
+    return one_of([definition_of(f)])
 
 
 def label_of(names: Sequence[str], path: tuple[Any, ...]) -> str:

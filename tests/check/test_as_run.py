@@ -63,7 +63,7 @@ def test_a_rule_must_be_linear_in_its_cotangent(spoil):
     f = with_rule(lambda x: jnp.exp(x).sum(), lambda g, x: (spoil(g) * jnp.exp(x),))
     found = row(f, normal(3))
     assert (found.verdict, found.formula) == ("wrong", "ok")
-    assert "not linear in the cotangent" in found.hint
+    assert "not linear in dy" in found.hint
 
 
 def test_the_ninth_output_is_tried_alone():

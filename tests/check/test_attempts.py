@@ -63,7 +63,7 @@ def test_the_report_says_what_it_did_without():
     found = report(with_rule(opaque, lambda g, x: (g * jnp.cos(x),)), normal(3))
     assert found
     assert [cause for cause in found.skipped if cause.startswith("autodiff: ValueError: Pure call")]
-    assert "Done without autodiff" in repr(found)
+    assert "Done without autodiff" in found.table()
     assert not report(jnp.sin, normal(3)).skipped
     assert not jn.check_rule(np.sin, lambda dy, x: dy * np.cos(x), np.ones(2)).skipped
 

@@ -40,7 +40,7 @@ FAULTS = {
     "from index 299 along axis 1": lambda dx, g, x: dx.at[:, -1].set(0),
     "zero at 300 of the 90,000": lambda dx, g, x: dx.at[5].set(0),
     "only zeros": lambda dx, g, x: 0 * dx,
-    "cotangent is ignored": lambda dx, g, x: jnp.cos(x),
+    "dy is ignored": lambda dx, g, x: jnp.cos(x),
     "not linear": lambda dx, g, x: g.clip(-9, 9) * jnp.cos(x),
     "where the slope is finite": lambda dx, g, x: dx.at[5, 5].set(jnp.nan),
 }

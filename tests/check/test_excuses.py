@@ -108,7 +108,7 @@ def test_an_excuse_is_named_and_hides_no_fault(excuse):
     found = row(right, x)
     assert found.verdict == "ok"
     assert excuse in found.excuses
-    assert excuse in str(jn.Report((found,)))
+    assert excuse in jn.Report((found,)).table()
     assert row(wrong, x).verdict == "wrong"
 
 
@@ -124,7 +124,7 @@ def test_a_kink_allows_each_slope_between_its_sides_and_no_other(function, insid
     found = row(pointwise(function, lambda x: inside), x)
     assert found.verdict == "ok"
     assert "kink" in found.excuses
-    assert "kink" in str(jn.Report((found,)))
+    assert "kink" in jn.Report((found,)).table()
     assert row(pointwise(function, lambda x: outside), x).verdict == "wrong"
 
 

@@ -85,7 +85,7 @@ def test_settings_are_unchanged_afterwards():
     ],
 )
 def test_what_cannot_be_judged_is_never_ok(f, args, reason):
-    with pytest.raises(jn.GradientError, match=reason) as caught:
+    with pytest.raises(jn.GradientError, match=reason.replace(" ", r"\s+")) as caught:
         jn.check_vjp(f, *args)
     assert caught.value.report.verdict == "inconclusive"
 

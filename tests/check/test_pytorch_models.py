@@ -101,7 +101,7 @@ class Wrapper(nn.Module):
 
 def test_dropout_is_held_fixed_and_the_report_says_so():
     found = jn.check_vjp(nn.Dropout(0.5), leaf(5, 4))
-    assert "random state was held fixed" in repr(found)
+    assert "random state was held fixed" in found.table()
     assert not jn.check_vjp(nn.Tanh(), leaf(3)).notes
     noisy = lambda x: x * torch.rand_like(x)  # noqa: E731
     assert jn.check_vjp(noisy, leaf(5), reference=noisy)

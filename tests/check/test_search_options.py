@@ -105,6 +105,12 @@ def test_a_rare_race_and_a_batch_of_cotangents():
     report = jn.search(rule(lambda ctx, x: 1 * x, backward), leaf(3), budget=2, raises=False)
     assert report.rows[0].use == "batched_dy"
 
+    f = rule(lambda ctx, x: 1 * x, backward)
+    report = jn.search(
+        lambda a, b: a.detach() + a + f(b), leaf(3), leaf(3, seed=1), inexact=["a"], raises=False
+    )
+    assert [row.use for row in report.rows if row.fails] == ["batched_dy"]
+
 
 def test_memory_that_is_never_written_at_another_point():
     def backward(ctx, dy):
@@ -117,9 +123,9 @@ def test_memory_that_is_never_written_at_another_point():
 
 def test_a_size_of_one_comes_with_a_word_on_the_ordinary_sizes():
     at_zero = with_rule(jnp.sin, lambda g, x: (g * jnp.cos(x) * (x != 0),))
-    assert "ordinary sizes fail too" in repr(jn.search(at_zero, normal(4), raises=False))
+    assert "ordinary sizes fail too" in jn.search(at_zero, normal(4), raises=False).table()
     alone = rule(lambda ctx, x: 1 * x, lambda ctx, dy: dy * (len(dy) > 1))
-    assert "ordinary sizes pass" in repr(jn.search(alone, leaf(4), raises=False))
+    assert "ordinary sizes pass" in jn.search(alone, leaf(4), raises=False).table()
 
 
 def test_axes_that_the_function_takes_unequal_only_by_accident():
@@ -161,7 +167,7 @@ def test_a_triton_kernel_is_searched_by_the_clock_unless_there_is_a_budget(monke
     exec("def launch(x): return x.sin()", vars(triton))
     monkeypatch.setattr(sys.modules["jaxnet.check.search"], "SECONDS", 0)
     assert pace.SECONDS < 10
-    assert "had points left" in repr(jn.search(triton.launch, leaf(3)))
+    assert "had points left" in jn.search(triton.launch, leaf(3)).table()
     assert not jn.search(triton.launch, leaf(3), budget=20).notes
 
 

@@ -195,7 +195,7 @@ def test_a_use_catches_its_fault_and_can_be_skipped(name):
     )  # it moves on
     accepted, mended = checked(True, skip=[name, *follows]), checked(False)
     assert accepted
-    assert f"Done without the use {name}" in repr(accepted)
+    assert f"Done without the use {name}" in accepted.table()
     assert mended
     assert not mended.skipped
 
@@ -349,6 +349,11 @@ def test_a_cache_of_a_weight_must_follow_its_updates(goes_by_version):
     assert bool(report(Gain(rule(forward, backward)), leaf(3, 4))) is goes_by_version
 
 
+def test_a_use_that_an_accepted_write_rules_out_is_listed():
+    f = rule(lambda ctx, x: 1 * x.data.mul_(2), lambda ctx, dy: 2 * dy)
+    assert "the use used_twice" in report(f, leaf(4), skip=["inputs_unchanged"]).table()
+
+
 def test_a_rule_that_is_inexact_on_purpose_must_still_leave_dy_alone():
     f = rule(lambda ctx, x: x.sign(), lambda ctx, dy: dy.mul_(0.5))
     assert report(lambda x: f(x), leaf(4), inexact=["x"]).rows[-1].use == "dy_unchanged"
@@ -360,7 +365,7 @@ def test_state_that_a_forward_pass_keeps_in_an_argument_is_mentioned():
     def norm(x, mean, variance):
         return torch.nn.functional.batch_norm(x, mean, variance, training=True)
 
-    assert "changes mean" in repr(jn.check_vjp(norm, leaf(5, 2), torch.zeros(2), torch.ones(2)))
+    assert "changes mean" in jn.check_vjp(norm, leaf(5, 2), torch.zeros(2), torch.ones(2)).table()
 
 
 def test_a_rule_that_refuses_a_second_derivative_gives_a_row():

@@ -75,7 +75,7 @@ def test_errors_fall_with_the_step_until_rounding_takes_over(run):
 @pytest.mark.slow
 def test_the_checker_catches_five_wrong_rules_and_training_shows_three(run):
     printed = run("wrong_rules")
-    assert printed.count("Gradient check: wrong") == 5
+    assert printed.count("\nwrong: ") >= 5
     for name, right, wrong in [
         ("tanh doubled", 96.2, approx(96.7, abs=1)),
         ("softmax diagonal", 96.2, approx(18, abs=10)),

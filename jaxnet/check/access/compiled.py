@@ -52,6 +52,7 @@ class Subject:
         reference_pullback: The gradient of a reference that JAX cannot differentiate.
         caller: How a program calls it, if its other uses are to be tried.
         names: Those of its arguments, if `args` is a tuple of them.
+        source: Where its rule is written, as `file.py:line`.
         order: 2 if `function` is the gradient of the user's.
         draws: Whether it draws numbers from a generator, which may give others in another dtype.
         declared_eps: `(args, fixed) ->` the precision that its framework says it computes in, or 0.
@@ -64,6 +65,7 @@ class Subject:
     reference_pullback: Pullback | None = None
     caller: Caller | None = None
     names: Sequence[str] = ()
+    source: str = ""
     order: int = 1
     draws: bool = False
     declared_eps: Callable[[Tree, Tree], float] = lambda args, fixed: 0.0

@@ -66,6 +66,10 @@ class Leaf:
             return on.compute(_parts, array, both=self.is_complex, dual=dual)
         return array
 
+    def part(self, vector: Vector) -> Vector:
+        """Its entries of the vector, as a real array."""
+        return vector[self.span].reshape(self.shape + (2,) * self.is_complex)
+
     def index(self, entry: int) -> tuple[int, ...]:
         """The index into the array for a position in the vector."""
         flat = (entry - self.span.start) // (1 + self.is_complex)
@@ -122,8 +126,7 @@ class Layout:
 
     def unpack(self, vector: Vector, *, dual: bool = False) -> Arrays:
         """The inverse."""
-        reals = [vector[a.span].reshape(a.shape + (2,) * a.is_complex) for a in self.leaves]
-        return self.arrays(NUMPY, reals, dual=dual)
+        return self.arrays(NUMPY, [leaf.part(vector) for leaf in self.leaves], dual=dual)
 
     def rounded(self, vector: Vector) -> Vector:
         """The nearest vector that the leaves' dtypes can hold."""

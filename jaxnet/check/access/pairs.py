@@ -15,7 +15,7 @@ from jaxnet.check.access.adapters import Arrays, is_float, is_tensor
 from jaxnet.check.access.compiled import Function, Subject, Task
 from jaxnet.check.access.pullbacks import as_called
 from jaxnet.check.access.sessions import Caller, Habit, Input, Pass
-from jaxnet.check.signatures import label_of, parameter_names
+from jaxnet.check.signatures import label_of, parameter_names, source_of
 from jaxnet.core.trees import Tree, combine, gradients_for, partition, refill
 
 HABITS = Habit.STATE | Habit.MEMORY | Habit.TENSORS
@@ -44,7 +44,7 @@ def of_pair(
     caller = Caller(lambda floats, _: nullcontext(_Session(pair, floats)), HABITS)
     trusted = reference and on_floats(reference)
     subject = Subject(on_floats(forward), pullback, trusted, names=pair.names, caller=caller)
-    return Task(subject, as_called(subject.function, floats), None)
+    return Task(subject, as_called(subject.function, floats), None).but(source=source_of(backward))
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,7 +24,7 @@ from jaxnet.check.access.compiled import (
 from jaxnet.check.access.sessions import Caller, Habit, Pass
 from jaxnet.check.access.tensors import has_tensors, is_pytorch, opened
 from jaxnet.check.attempts import users_code
-from jaxnet.check.signatures import parameter_names
+from jaxnet.check.signatures import parameter_names, source_of
 from jaxnet.core.trees import (
     Tree,
     cast_like,
@@ -115,7 +115,7 @@ def of_transform(
     tasks = [Task(mode(function, trusted), on_device(floats), None)]
     if order == 2:
         tasks += _of_second_order(mode, *tasks[0][:2], seed)
-    return [task.but(names=names) for task in tasks]
+    return [task.but(names=names, source=source_of(f)) for task in tasks]
 
 
 def _of_second_order(

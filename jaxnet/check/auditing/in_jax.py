@@ -16,7 +16,7 @@ from jaxnet.check.attempts import Refusal
 from jaxnet.check.auditing.rules import Check, Found, Rule, fails
 from jaxnet.check.programs import calls, jaxprs
 from jaxnet.check.programs.tape import Place, Step, Tape, Value, jaxpr_of_call
-from jaxnet.check.reports.report import Row
+from jaxnet.check.reports.row import Row
 from jaxnet.core.programs import names, parts
 from jaxnet.core.programs.primitives import Equation, Jaxpr
 from jaxnet.core.trees import Tree, all_finite, is_inexact

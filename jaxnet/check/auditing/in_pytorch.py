@@ -22,7 +22,7 @@ from jaxnet.check.pytorch.first import (
 from jaxnet.check.pytorch.loans import Tensor
 from jaxnet.check.pytorch.recording import Recorder, Seen
 from jaxnet.check.pytorch.subjects import tasks_for
-from jaxnet.check.reports.report import Row
+from jaxnet.check.reports.row import Row
 from jaxnet.check.signatures import label_of
 from jaxnet.core.trees import Tree, refill
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxnet.check.access.compiled import Task
 from jaxnet.check.attempts import Refusal
 from jaxnet.check.engine import check
-from jaxnet.check.reports.report import Row, as_inexact
+from jaxnet.check.reports.row import Row, as_inexact
 from jaxnet.check.verdicts.table import severity
 
 CALLS = 16

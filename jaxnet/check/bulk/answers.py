@@ -15,8 +15,9 @@ from jaxnet.check.bulk.differences import Judgement, interval_of
 from jaxnet.check.bulk.entries import Comparison
 from jaxnet.check.bulk.gradients import Gradients
 from jaxnet.check.reports import words
-from jaxnet.check.reports.report import Row
+from jaxnet.check.reports.row import Row
 from jaxnet.check.reports.rows import Answer, passed
+from jaxnet.check.reports.suspect import Suspect
 from jaxnet.check.slopes import ladder
 from jaxnet.check.verdicts.finding import HOPELESS, NO_FINITE_SLOPE, shows_finite_slope
 from jaxnet.check.verdicts.table import Interval, Witnesses, decide
@@ -38,7 +39,9 @@ def of_not_finite(gradients: Gradients, leaf: Leaf) -> Answer:
     is_finite_wide = math.isfinite(entry_of(on, gradients.claimed[leaf.number], place))
     hint = words.not_finite(row.hand, leaf.dtype, is_finite_wide and gradients.widest_dtype(leaf))
     row = replace(row, verdict=verdict, formula=verdict, error=math.inf)
-    return Answer(replace(row, hint=hint if truth else NO_FINITE_SLOPE))
+    off = on.compute(_not_finite, hands)
+    suspect = partial(_suspect, gradients, leaf, hands, place, slope, autodiff, off)
+    return Answer(replace(row, hint=hint if truth else NO_FINITE_SLOPE), None, suspect)
 
 
 def of_stairs(gradients: Gradients, leaf: Leaf) -> Answer:
@@ -56,8 +59,13 @@ def of_comparison(
     if verdict == "ok" and question == "as_run":
         return passed(fit.error, fit.excuses)
     if verdict == "ok":
-        row = _compared(_row(gradients, leaf, place_of_largest(on, found.trusted)), found)
-        return Answer(replace(row, excuses=fit.excuses, resolution=fit.error * fit.scale))
+        place = place_of_largest(on, found.trusted)
+        row = _compared(_row(gradients, leaf, place), found)
+        row = replace(row, excuses=fit.excuses, resolution=fit.error * fit.scale)
+        hand = gradients.hand[leaf.number]
+        return Answer(
+            row, None, partial(_suspect, gradients, leaf, hand, place, row.autodiff, found.trusted)
+        )
 
     place, room = found.worst()
     best = _ladder(gradients, leaf, found.trusted, place)
@@ -77,9 +85,13 @@ def of_comparison(
     row = replace(row, formula=verdict) if question == "formula" else replace(row, as_run=verdict)
     if found.variant:
         row = replace(row, cotangent=f"{row.cotangent}, {found.variant.name}")
+    true = entry_of(on, found.trusted, place)
+    suspect = _suspect(gradients, leaf, found.hand, place, true, found.trusted, found.off())
     if verdict != "wrong":
-        return Answer(replace(row, hint=HOPELESS))
-    return Answer(row, partial(hints.of_comparison, found, place, question, batch_size))
+        return Answer(replace(row, hint=HOPELESS), None, lambda: suspect)
+    return Answer(
+        row, partial(hints.of_comparison, found, suspect, question, batch_size), lambda: suspect
+    )
 
 
 def of_differences(
@@ -105,8 +117,9 @@ def of_differences(
     if crossing.size:
         slopes, claims = (a / (length(a) or 1) for a in (crossing.slopes, crossing.claims))
         row = replace(row, cosine=float(slopes @ claims), norm_ratio=crossing.claim / crossing.size)
+    suspect = _suspect(gradients, leaf, claimed, place, row.numeric)
     if verdict == "inconclusive":
-        return Answer(row)
+        return Answer(row, None, lambda: suspect)
     if verdict == "ok":
         error, resolution = ratio(crossing.excess, crossing.size), found.resolution
         if "zero gradient" in found.excuses:
@@ -114,13 +127,24 @@ def of_differences(
                 replace(row, error=0, scale=0, resolution=resolution, excuses=found.excuses)
             )
         row = replace(row, error=error, resolution=resolution * row.scale)
-        return Answer(replace(row, excuses=found.excuses))
+        return Answer(replace(row, excuses=found.excuses), None, lambda: suspect)
     row = replace(row, error=ratio(crossing.miss, crossing.size))
     if is_seconded and crossing.shape is not directions.keeping_ties:
-        return Answer(replace(row, hint=words.BLIND_AUTODIFF))
-    return Answer(
-        row, partial(hints.of_crossing, gradients, leaf, crossing, place, room, batch_size)
+        return Answer(replace(row, hint=words.BLIND_AUTODIFF), None, lambda: suspect)
+    hint = partial(hints.of_crossing, gradients, crossing, suspect, room, batch_size)
+    return Answer(row, hint, lambda: suspect)
+
+
+def _suspect(
+    gradients: Gradients, leaf: Leaf, hand: Array, place: int, slope: float, *whole: Array | None
+) -> Suspect:
+    site = (
+        gradients.as_run
+        if hand.dtype == gradients.as_run.x[leaf.number].dtype
+        else gradients.formula
     )
+    dy = gradients.cotangent.values
+    return Suspect(site, gradients.wide, leaf, dy, hand, place, slope, *whole)
 
 
 def _row(gradients: Gradients, leaf: Leaf, place: int, numeric: Interval | None = None) -> Row:
@@ -149,6 +173,10 @@ def _compared(row: Row, found: Comparison) -> Row:
 def _ladder(gradients: Gradients, leaf: Leaf, claim: Array, place: int) -> ladder.Estimate:
     trial = gradients.trial(leaf, [gradients], [claim], mixed=1)
     return ladder.estimate(trial.at_entry(place, full=False))
+
+
+def _not_finite(on: Adapter, hand: Array) -> Array:
+    return ~on.xp.isfinite(hand)
 
 
 def _first_not_finite(on: Adapter, hand: Array, trusted: Array | None) -> tuple[Array]:

@@ -143,6 +143,12 @@ class Comparison:
         place, room = on.numbers(_furthest, self._gaps, rest, noise, extra)
         return place, room + self._underflow
 
+    def off(self) -> Array:
+        """The entries that are beyond their room."""
+        noise, rest = self._noise_and_rest(self.fit.rooms, self._scale)
+        least = self._share * self.fit.scale / OWN_SHARE  # small entries may be cancelled terms
+        return self.gradients.on.compute(_beyond, rest, noise, least)
+
     @property
     def _share(self) -> float:
         eps = self.gradients.as_run.eps
@@ -294,6 +300,10 @@ def _loss(on: Adapter, plain: Array, trusted: Array, margin: Any) -> tuple[Array
 
 def _worst_entry(on: Adapter, rest: Array, noise: Array, extra: Any) -> tuple[Array]:
     return (on.xp.max(rest / rooms.alone(on, noise, extra, OWN_SHARE)),)
+
+
+def _beyond(on: Adapter, rest: Array, noise: Array, least: Any) -> Array:
+    return rest > OWN_SHARE * noise + least
 
 
 def _furthest(

@@ -10,12 +10,17 @@ from jaxnet.check.bulk.directions import keeping_ties
 from jaxnet.check.bulk.entries import Comparison
 from jaxnet.check.bulk.gradients import Gradients
 from jaxnet.check.reports import words
+from jaxnet.check.reports.mistakes import textbook_mistake
+from jaxnet.check.reports.suspect import Suspect
 from jaxnet.check.verdicts.rooms import slack
 
 
-def of_comparison(found: Comparison, place: int, question: str, batch_size: int | None) -> str:
-    """For a gradient that is wrong beside a trusted one, at `place` most of all."""
-    gradients, leaf, hint = found.gradients, found.leaf, _mended(found, place, batch_size)
+def of_comparison(
+    found: Comparison, suspect: Suspect, question: str, batch_size: int | None
+) -> str:
+    """For a gradient that is wrong beside a trusted one."""
+    gradients, leaf = found.gradients, found.leaf
+    hint = _mended(found, suspect.place, batch_size) or textbook_mistake(suspect)
     is_plain = not (found.variant or gradients.cotangent.coherent)
     if question == "as_run" and is_plain and gradients.formula is not gradients.as_run:
         return words.only_as_run(gradients.widest_dtype(leaf), leaf.dtype, hint)
@@ -55,15 +60,10 @@ def _mended(found: Comparison, place: int, batch_size: int | None) -> str:
 
 
 def of_crossing(
-    gradients: Gradients,
-    leaf: Leaf,
-    found: Crossing,
-    place: int,
-    room: float,
-    batch_size: int | None,
+    gradients: Gradients, found: Crossing, suspect: Suspect, room: float, batch_size: int | None
 ) -> str:
     """The same where only some slopes of the true gradient are known."""
-    on, claimed = gradients.on, gradients.claimed[leaf.number]
+    on, leaf, claimed, place = suspect.on, suspect.leaf, suspect.hand, suspect.place
     if not size(on, [claimed]).peak:
         return words.ALL_ZERO
     if ignored := _ignored(gradients, leaf):
@@ -77,7 +77,8 @@ def of_crossing(
         counts = words.counts(leaf, gradients.as_run.compiled, batch_size)
         return words.factor(factor, doubt, counts, leaf.size > 1)
     ties = _TIES.format("more than once" if found.claim > found.size else "too little")
-    return _last_block(on, leaf, claimed, place) or ties * (found.shape is keeping_ties)
+    hint = _last_block(on, leaf, claimed, place) or ties * (found.shape is keeping_ties)
+    return hint or textbook_mistake(suspect)
 
 
 def _ignored(gradients: Gradients, leaf: Leaf) -> str:

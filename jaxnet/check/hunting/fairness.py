@@ -16,7 +16,7 @@ from jaxnet.check.access.compiled import SINGLE, Task
 from jaxnet.check.access.site import Site, site_as_run
 from jaxnet.check.access.sizes import distance, size, times
 from jaxnet.check.access.widest import widest
-from jaxnet.check.reports.report import Row
+from jaxnet.check.reports.row import Row
 from jaxnet.check.slopes import precision
 from jaxnet.check.verdicts.rooms import AUTODIFF_MARGIN, slack
 

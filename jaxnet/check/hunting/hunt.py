@@ -22,7 +22,8 @@ from jaxnet.check.hunting.source import source_of
 from jaxnet.check.hunting.target import Target
 from jaxnet.check.hunting.values import Arrays, Candidate
 from jaxnet.check.programs import jaxprs
-from jaxnet.check.reports.report import Report, Row
+from jaxnet.check.reports.report import Report
+from jaxnet.check.reports.row import Row
 from jaxnet.check.verdicts.table import Verdict
 
 POINTS_A_SHAPE = 16
@@ -176,12 +177,13 @@ def _in_forward_mode(target: Target) -> Iterator[tuple[str, Target]]:
 
 def _in_longer_use(target: Target, name: str, repeats: int) -> Report | None:
     """The report at the example if many repeats, or a use that costs too much for a check, fail."""
-    task, settings = target.tasks(target.args)[0], target.settings
+    (task, *higher), settings = target.tasks(target.args), target.settings
     caller = task.subject.caller
     if not caller or (target.programs and not any(map(jaxprs.has_state, target.programs))):
         return None
     task = task.but(caller=caller._replace(habits=caller.habits | Habit.SEARCHED, repeats=repeats))
-    rows = rows_of(name, [task], settings.rtol, (), settings.seed, hasty=target.is_kernel)
+    tasks = [task, *(higher if settings.inexact else ())]  # it may name their rows
+    rows = rows_of(name, tasks, settings.rtol, settings.inexact, settings.seed, target.is_kernel)
     if not any(row.use and row.verdict == "wrong" for row in rows):
         return None
     found = "the gradient is wrong at the example itself, in a use that only a search tries"

@@ -28,7 +28,7 @@ from jaxnet.check.pytorch.lines import current_line
 from jaxnet.check.pytorch.loans import Tensor
 from jaxnet.check.pytorch.spy import tensors_in
 from jaxnet.check.reports.cures import Birthplace, Births, row_for
-from jaxnet.check.reports.report import Row
+from jaxnet.check.reports.row import Row
 from jaxnet.check.signatures import name_of
 from jaxnet.core.programs.names import Frame
 from jaxnet.core.trees import Tree

@@ -19,8 +19,9 @@ from jaxnet.check.pytorch import loans
 from jaxnet.check.pytorch.calls import Call, Slot, backward
 from jaxnet.check.pytorch.loans import Module, Tensor
 from jaxnet.check.pytorch.spy import Spy, state_of
-from jaxnet.check.reports.report import Row
-from jaxnet.check.signatures import closed_over, parameter_names
+from jaxnet.check.reports.row import Row
+from jaxnet.check.signatures import closed_over, definition_of, parameter_names, source_of
+from jaxnet.core.programs.names import one_of
 from jaxnet.core.trees import Tree
 
 
@@ -36,6 +37,7 @@ class First(NamedTuple):
         unseen: The slots that get a gradient though they are no part of the graph, as under a
             reentrant checkpoint.
         left_out: What no check of it speaks for, and why.
+        source: Where the hand-written rules in its graph are, or else the function itself.
     """
 
     call: Call
@@ -45,6 +47,7 @@ class First(NamedTuple):
     gradients: list[Tensor | None] | None
     unseen: set[int]
     left_out: dict[str, str]
+    source: str
 
 
 def first_call(
@@ -127,6 +130,7 @@ def _watched(
         draws, outputs = loans.has_drawn(call.random), jax.tree.leaves(tree)
         tensors, live = [*session.tensors, *spy.found], [y for y in outputs if y.requires_grad]
         in_graph, upstream = _leaves_behind(live), _leaves_behind(attached)
+        rules = [node._forward_cls for node in _nodes(live) if hasattr(node, "_forward_cls")]
         cotangents, gradients = cotangents_for(live, seed), None
         if differentiates:
             with suppress(Refusal), users_code():  # the check runs it again, and says why
@@ -167,19 +171,24 @@ def _watched(
             if slots[i].is_lent and id(tensors[i]) in reached - in_graph
         },
         left_out,
+        one_of(definition_of(rule.backward) for rule in rules) or source_of(call.f),
     )
 
 
 def _leaves_behind(tensors: Sequence[Tensor]) -> set[int]:
     """The `id` of each leaf in the graph of some tensors."""
-    nodes, seen = [tensor.grad_fn for tensor in tensors], {None}
-    leaves = {id(tensor) for tensor in tensors if tensor.is_leaf}
-    while nodes:
-        if (node := nodes.pop()) not in seen:
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-            leaves |= {id(node.variable)} if type(node).__name__ == "AccumulateGrad" else set()
-    return leaves
+    ends = (node.variable for node in _nodes(tensors) if type(node).__name__ == "AccumulateGrad")
+    return {id(tensor) for tensor in (*tensors, *ends) if tensor.is_leaf}
+
+
+def _nodes(tensors: Sequence[Tensor]) -> list[Any]:
+    """Those of their graph, each once."""
+    waiting, seen = [tensor.grad_fn for tensor in tensors], dict[Any, None]()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen[node] = None
+            waiting += [following for following, _ in node.next_functions]
+    return list(seen)
 
 
 def _names(call: Call, spy: Spy) -> dict[int, str]:

@@ -52,7 +52,7 @@ def tasks_for(
     tasks = list(_tasks(first, twin, forward))
     if order == 2 and any(first.outputs.values()):
         tasks += _of_second_order(first, twin, seed, forward)
-    return [task.but(names=names) for task in tasks]
+    return [task.but(names=names, source=first.source) for task in tasks]
 
 
 def _tasks(

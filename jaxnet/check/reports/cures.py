@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxnet.check.reports.report import Row
+from jaxnet.check.reports.row import Row
 
 Births: TypeAlias = tuple[Literal["gradient", "value", "nowhere", "nothing"], list[Row]]
 """Where a program is not finite, or that it has nothing to differentiate, and who is to blame."""
@@ -46,7 +46,7 @@ def row_for(birth: Birthplace) -> Row:
     what, cotangent = f"{birth.operation}({shown}) is {birth.value:.6g}", birth.cotangent
     if cotangent is not None:
         what += ", but its gradient is not finite"
-        what += f" for the cotangent {cotangent + 0:.6g}" if np.isfinite(cotangent) else ""
+        what += f" for dy = {cotangent + 0:.6g}" if np.isfinite(cotangent) else ""
     what += f", at entry {list(birth.entry)}" if birth.entry else ""
     for i, iteration in enumerate(reversed(birth.loops)):
         what += f", in iteration {iteration} of the loop" + " around that" * (i > 0)

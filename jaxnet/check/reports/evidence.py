@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxnet.check.access.layout import Leaf, Vector, relative_error
+from jaxnet.check.reports.suspect import Suspect, on_host
 from jaxnet.check.slopes.differences import Line, axis
 from jaxnet.check.slopes.measure import measure
 from jaxnet.check.verdicts.as_run import AsRun
@@ -33,9 +34,10 @@ class Evidence:
         self.point = gradients.as_run if run else gradients.formula
         self.values = (run.hand if run else formula.claimed)[leaf.span]
         truth = run.trusted if run else formula.autodiff
+        self._truth = None
         if run or abs(truth[found.entry] - found.numeric.centre) <= found.numeric.radius:
             self.entries = np.union1d(leaf.entries[np.isfinite(truth[leaf.span])], [found.entry])
-            self.true = truth[self.entries]
+            self.true, self._truth = truth[self.entries], truth
             room = run.compare(leaf).room if run else formula.tolerance[leaf.span]
             self.margin = room[self.entries - leaf.span.start]
         else:
@@ -66,6 +68,13 @@ class Evidence:
         """The known entries that are wrong."""
         off = ~(np.abs(self.hand - self.true) <= self.margin) & self.smooth
         return np.asarray(off | (self.entries == self.finding.entry))
+
+    @cached_property
+    def suspect(self) -> Suspect:
+        """The same as whole arrays."""
+        off = np.zeros(len(self.point.x), bool)
+        off[self.entries[self.off]] = True
+        return suspect_of(self.formula, self.leaf, self.finding, self.run, self._truth, off)
 
     @property
     def output(self) -> Leaf | None:
@@ -101,3 +110,26 @@ class Evidence:
     def heeds_only(self, part: Vector) -> bool:
         """Whether the rule heeds only this part of the cotangent, and is right for it."""
         return self.unchanged_by(part) and self.is_right_for(part, self.finding.entry)
+
+
+def suspect_of(
+    formula: Formula,
+    leaf: Leaf,
+    found: Finding,
+    run: AsRun | None = None,
+    truth: Vector | None = None,
+    off: Vector | None = None,
+) -> Suspect:
+    """A leaf's part of some vectors: the formula's gradient or that of `run`, and the truth."""
+    gradients = formula.gradients
+    as_run, wide = map(on_host, gradients.sites)
+    hand, site = run.hand if run else formula.claimed, as_run
+    if not run and gradients.formula is not gradients.as_run:
+        site = wide
+    dy = [a.part(gradients.wide.cotangent) for a in wide.compiled.outputs.leaves]
+    slope = found.numeric.centre if truth is None else truth[found.entry]
+    if not np.isfinite(found.hand) and abs(slope) <= found.numeric.radius:
+        slope = 0
+    whole = () if truth is None else (leaf.part(truth), None if off is None else leaf.part(off))
+    place = found.entry - leaf.span.start
+    return Suspect(site, wide, leaf, dy, leaf.part(hand), place, float(slope), *whole)

@@ -21,6 +21,7 @@ from jaxnet.check.programs.paths import with_cut
 from jaxnet.check.programs.running import jitted
 from jaxnet.check.reports import words
 from jaxnet.check.reports.evidence import Evidence
+from jaxnet.check.reports.mistakes import textbook_mistake
 from jaxnet.check.slopes.differences import Direction, Line
 from jaxnet.check.slopes.measure import CLEAR
 from jaxnet.core.programs import names
@@ -36,7 +37,7 @@ def hint_for(evidence: Evidence, batch_size: int | None) -> str:
     tests: list[Callable[[Evidence], str]] = [
         *(_not_linear, _not_finite, _stopped, _at_kink, _precision_lost, _all_zero),
         *(_cotangent_unused, partial(_factor, batch_size=batch_size), _zeros, _not_summed),
-        *(_transposed, _diagonal, _dropped_term),
+        *(lambda e: textbook_mistake(e.suspect), _transposed, _diagonal, _dropped_term),
     ]
     if evidence.finding.reason:
         return evidence.finding.reason
@@ -118,12 +119,12 @@ def _cotangent_unused(e: Evidence) -> str:
     if e.unchanged_by(-2 * cotangent):
         return words.IGNORED
     if length(e.rule(-2 * cotangent) + 2 * e.values) > length(e.values) / 4:
-        return "the rule is not linear in the cotangent: it clips it, squares it or drops its sign"
+        return "the rule is not linear in dy: it clips it, squares it or drops its sign"
     for output in e.gradients.as_run.compiled.outputs.leaves if e.output is None else ():
         rest = cotangent.copy()
         rest[output.span] = 0
         if cotangent[output.span].any() and e.heeds_only(rest):
-            return f"the cotangent of output{keystr(output.path)} is ignored"
+            return f"the dy of output{keystr(output.path)} is ignored"
     return ""
 
 
@@ -154,7 +155,7 @@ def _not_summed(e: Evidence) -> str:
                 if not e.heeds_only(e.point.cotangent * kept):
                     continue
                 if (along, groups) not in shared and e.leaf.shape[:1] == shape[:1]:
-                    return f"the cotangent is ignored, apart from its {name} row"
+                    return f"dy is ignored, apart from its {name} row"
                 return (
                     f"a sum over axis {along} of the output is missing: of the {size} heads or "
                     f"rows that share an entry, only the {name} counts"
@@ -205,7 +206,7 @@ def _zeros(e: Evidence) -> str:
     if (np.abs(e.true) <= e.margin)[e.off].all():
         return words.mask(count)
     if e.hand[e.off].any():
-        return "only this entry is off among those compared" if e.off.sum() == 1 else ""
+        return ""
     for shape in (e.leaf.shape, e.values.shape) if not e.leaf.is_complex else ():
         nonzero = np.nonzero(e.values.reshape(shape))
         wrong = np.unravel_index(e.entries[e.off] - e.leaf.span.start, shape)

@@ -10,9 +10,11 @@ from jax.tree_util import keystr
 
 from jaxnet.check.access.layout import Leaf, Vector, length
 from jaxnet.check.attempts import Refusal
-from jaxnet.check.reports.evidence import Evidence
+from jaxnet.check.reports.evidence import Evidence, suspect_of
 from jaxnet.check.reports.hints import hint_for
-from jaxnet.check.reports.report import Row
+from jaxnet.check.reports.row import Row
+from jaxnet.check.reports.survey import errors_in
+from jaxnet.check.reports.suspect import Suspect
 from jaxnet.check.verdicts.as_run import AsRun
 from jaxnet.check.verdicts.finding import HOPELESS, Finding
 from jaxnet.check.verdicts.formula import Formula
@@ -20,10 +22,11 @@ from jaxnet.check.verdicts.table import decide, severity
 
 
 class Answer(NamedTuple):
-    """One question's answer for one leaf and cotangent, and how to find a hint if it is wrong."""
+    """One question's answer for one leaf and cotangent, and how to say more if it fails."""
 
     row: Row
     hint: Callable[[], str] | None = None
+    suspect: Callable[[], Suspect] | None = None
 
     @property
     def is_final(self) -> bool:
@@ -40,17 +43,16 @@ def of_formula(
     if found.verdict == "ok" and not main:
         return passed(error, found.excuses)
     row = replace(_shown(cotangent, formula, leaf, found), formula=found.verdict)
+    if found.verdict == "wrong":
+        return _of_fault(row, Evidence(formula, leaf, found), batch_size)
     if found.verdict != "ok":
-        return (
-            _of_fault(row, Evidence(formula, leaf, found), batch_size)
-            if found.verdict == "wrong"
-            else Answer(row)
-        )
+        return Answer(row, None, partial(suspect_of, formula, leaf, found))
     run = AsRun(formula)  # an ok row shows the rule as it is run, with the room that it has there
     room = run.compare(leaf).room[found.entry - leaf.span.start]
     row = _compared(row, run.hand[leaf.span], run.trusted[leaf.span])
     row = replace(row, hand=float(run.hand[found.entry]) + 0.0, bound=float(row.bound + room))
-    return Answer(replace(row, error=error, excuses=found.excuses, resolution=found.resolution))
+    row = replace(row, error=error, excuses=found.excuses, resolution=found.resolution)
+    return Answer(row, None, partial(suspect_of, formula, leaf, found, run, run.trusted))
 
 
 def of_run(cotangent: str, run: AsRun, leaf: Leaf, main: bool, batch_size: int | None) -> Answer:
@@ -70,11 +72,9 @@ def of_run(cotangent: str, run: AsRun, leaf: Leaf, main: bool, batch_size: int |
     is_widest = formula.gradients.formula is formula.gradients.as_run and not run.variant
     row = replace(row, formula=verdict if is_widest else "ok", as_run=verdict, error=error)
     row = replace(row, bound=float(row.bound + room[entry - leaf.span.start]))
-    return (
-        _of_fault(row, Evidence(formula, leaf, found, run), batch_size)
-        if verdict == "wrong"
-        else Answer(row)
-    )
+    if verdict == "wrong":
+        return _of_fault(row, Evidence(formula, leaf, found, run), batch_size)
+    return Answer(row, None, partial(suspect_of, formula, leaf, found, run, run.trusted))
 
 
 def passed(error: float = 0.0, excuses: tuple[str, ...] = ()) -> Answer:
@@ -84,14 +84,21 @@ def passed(error: float = 0.0, excuses: tuple[str, ...] = ()) -> Answer:
 
 def refused(cotangent: str, refusal: Refusal) -> Answer:
     """The answer of a rule that raised."""
-    hint = f"the rule raised under the cotangent “{cotangent}” or a variant: {refusal}"
+    hint = f"the rule raised for the dy “{cotangent}” or a multiple of it: {refusal}"
     return Answer(Row("inconclusive", "", hint=hint))
 
 
-def row_of(rule: str, leaf: Leaf, answers: list[Answer], explain: bool) -> Row:
-    """The row of the worst answer, or else of the main one with the worst error of all."""
-    row, hint = max(answers, key=lambda a: (severity(a.row.verdict), a.row.index is not None))
+def row_of(rule: str, leaf: Leaf, answers: list[Answer], explain: bool, may_fail: bool) -> Row:
+    """The row of the worst answer, or else of the main one with the worst error of all.
+
+    If an ok row `may_fail` later, it keeps its gradients too.
+    """
+    row, hint, suspect = max(
+        answers, key=lambda a: (severity(a.row.verdict), a.row.index is not None)
+    )
     row = replace(row, rule=rule, path=leaf.path, leaf=keystr(leaf.path))
+    if suspect and explain and (row.verdict != "ok" or may_fail):
+        row = replace(row, errors=errors_in(suspect(), row.verdict == "wrong"))
     if row.verdict != "ok":
         return replace(row, hint=hint()) if hint and explain else row
     error = max(answer.row.error for answer in answers)
@@ -102,7 +109,7 @@ def row_of(rule: str, leaf: Leaf, answers: list[Answer], explain: bool) -> Row:
 
 def _of_fault(row: Row, evidence: Evidence, batch_size: int | None) -> Answer:
     row = _compared(replace(row, error=evidence.error), evidence.hand, evidence.true)
-    return Answer(row, partial(hint_for, evidence, batch_size))
+    return Answer(row, partial(hint_for, evidence, batch_size), lambda: evidence.suspect)
 
 
 def _shown(cotangent: str, formula: Formula, leaf: Leaf, found: Finding) -> Row:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from jaxnet.check.access.layout import Leaf
-from jaxnet.check.reports.report import Row, rounded_up
+from jaxnet.check.reports.row import Row, rounded_up
 from jaxnet.check.verdicts import solvers
 from jaxnet.check.verdicts.gradients import Gradients
 from jaxnet.check.verdicts.table import decide, held_to
@@ -79,7 +79,7 @@ def within(row: Row, rtol: float) -> Row:
     if (verdict := decide(held_to(rtol, row.error, is_sharp=_share(row) <= rtol))) == "ok":
         return row
     if verdict == "wrong":
-        hint = f"the rule is off by {row.error:.1e} as it is run, which is more than rtol={rtol:g}"
+        hint = f"the rule is off by {row.error:.1e} in your dtype, which is more than rtol={rtol:g}"
         return replace(row, verdict=verdict, as_run=verdict, hint=hint)
     hint = (
         f"the rule could be shown right only to {rounded_up(_share(row)):g}, not to rtol={rtol:g}"

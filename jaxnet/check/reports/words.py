@@ -1,4 +1,4 @@
-"""The words for mistakes that both ladders and whole arrays can show."""
+"""The words that several parts of a report share."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -6,10 +6,23 @@ from collections.abc import Iterable, Iterator
 from jaxnet.check.access.compiled import Compiled
 from jaxnet.check.access.layout import Leaf
 
-IGNORED = "the cotangent is ignored: the rule gives the same for any incoming gradient"
+IGNORED = "dy is ignored: the rule gives the same for any incoming gradient"
 ALL_ZERO = "the rule gives only zeros: this gradient is dropped, or lost to overflow or saturation"
 TRANSPOSED = "the gradient is transposed"
 BLIND_AUTODIFF = "autodiff agrees with the rule, but the function's own values do not"
+
+
+def listed(names: Iterable[str], most: int | None = None) -> str:
+    """As in "a, b and c". Those after the `most` are counted."""
+    names = list(names)
+    if most and len(names) > most + 1:
+        names[most:] = [f"{len(names) - most} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def axes_named(axes: tuple[int, ...]) -> str:
+    """As in "axes 1 and 2"."""
+    return f"{'axes' if len(axes) > 1 else 'axis'} {listed(map(str, axes))}"
 
 
 def not_finite(value: float, dtype: object, wider: object = None) -> str:
@@ -27,8 +40,7 @@ def only_as_run(wider: object, dtype: object, hint: str) -> str:
 
 def not_linear(what: str, how: str) -> str:
     return (
-        f"the rule is not linear in the cotangent: it is right for one, but {what} when that one "
-        f"comes {how}"
+        f"the rule is not linear in dy: it is right for one, but {what} when that one comes {how}"
     )
 
 

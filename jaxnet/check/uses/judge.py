@@ -16,7 +16,8 @@ from jaxnet.check.access.site import Site
 from jaxnet.check.access.sizes import Size, count_of, difference, entry_of, ratio, size, times
 from jaxnet.check.attempts import Refusal, scope, skip
 from jaxnet.check.programs import jaxprs
-from jaxnet.check.reports.report import Row
+from jaxnet.check.reports.errors import errors_of
+from jaxnet.check.reports.row import Row
 from jaxnet.check.uses.table import USES, Use
 from jaxnet.check.uses.trial import Changed, Seen, Trial
 from jaxnet.check.verdicts.rooms import slack, underflow
@@ -118,6 +119,7 @@ class _Judge:
         if decide(held_to(1, load)) == "ok":
             return None
         (place,) = on.numbers(_worst, rest)
+        wrong = on.compute(_exceeds, rest, share * level.peak)
         return replace(
             row,
             verdict="wrong",
@@ -134,6 +136,7 @@ class _Judge:
             norm_ratio=math.nan,
             error=error,
             excuses=(),
+            errors=errors_of(self.trial.site, leaf, got, expected, wrong, place),
         )
 
     @cached_property
@@ -175,6 +178,10 @@ def _spread(on: Adapter, *arrays: Array) -> Array:
 
 def _beyond(on: Adapter, gaps: Array, drift: Array) -> Array:
     return on.xp.where(gaps > MARGIN * drift, gaps - MARGIN * drift, 0.0)
+
+
+def _exceeds(on: Adapter, values: Array, limit: Any) -> Array:
+    return values > limit
 
 
 def _worst(on: Adapter, values: Array) -> tuple[Array]:

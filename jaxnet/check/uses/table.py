@@ -60,7 +60,7 @@ def two_forwards(trial: Trial) -> Iterator[Seen | Changed]:
 
 def used_twice(trial: Trial) -> Iterator[Seen]:
     if trial.writes.inputs:
-        return  # the second call would get other numbers
+        raise Refusal("it writes over an input, so a second call would get other numbers")
     with trial.session() as session:
         both = session.twice()
         _require_same_function(trial, both.outputs[len(trial.dy) :])
@@ -196,7 +196,7 @@ def unused_outputs(trial: Trial) -> Iterator[Seen]:
     everything = set(range(len(trial.dy)))
     for unused in list(_halves(len(everything)))[::2]:
         parts = zip(without(unused), without(everything - unused), strict=True)
-        yield Seen("when some outputs are unused, and get no cotangent", [a + b for a, b in parts])
+        yield Seen("when some outputs are unused, and get no dy", [a + b for a, b in parts])
 
 
 def no_cotangent(trial: Trial) -> Iterator[Seen]:
@@ -237,9 +237,7 @@ def batched_dy(trial: Trial) -> Iterator[Seen]:
             batch = [torch.stack([-2 * dy, dy]) for dy in once.own(trial.dy)]
             found = torch.autograd.grad(once.outputs, leaves, batch, is_grads_batched=True)
         gradients = [both[1].to_dense().conj().resolve_conj() for both in found]
-        yield Seen(
-            "for a batch of cotangents, as a Jacobian takes", gradients, ignored=trial.unseen
-        )
+        yield Seen("for a batch of dy, as a Jacobian takes", gradients, ignored=trial.unseen)
 
 
 USES = (
@@ -291,7 +289,7 @@ USES = (
         may_raise=True,
     ),
     Use(frozen_inputs, Habit.SUBSETS, "One gradient seems to hang on whether another is wanted"),
-    Use(unused_outputs, Habit.SUBSETS, "A missing cotangent stands for zeros, in that output only"),
+    Use(unused_outputs, Habit.SUBSETS, "A missing dy stands for zeros, in that output only"),
     Use(no_cotangent, Habit.AUTOGRAD, "None stands for zeros", may_raise=True),
     Use(
         uncleared_memory,

@@ -72,6 +72,6 @@ TOO_NOISY = (
     "without a large offset"
 )
 HOPELESS = (
-    "as it is run, the rule is too far off to be called right. Rounding in this dtype would spoil "
+    "in this dtype the rule is too far off to be called right. Its rounding would spoil "
     "plain autodiff as much, so compute in a wider one"
 )

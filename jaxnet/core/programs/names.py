@@ -5,7 +5,7 @@ import linecache
 import os
 import re
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from types import CodeType
@@ -70,6 +70,24 @@ def rule_name(rule: Equation) -> str:
 def named_at(name: str, file: str, line: object) -> str:
     """`name at folder/file.py:line`, or the name alone if there is no file."""
     return f"{name} at {os.sep.join(file.split(os.sep)[-2:])}:{line}" if file else name
+
+
+def backward_of(rule: Equation) -> tuple[str, str]:
+    """The file and the line of a rule's derivative, or else of its function."""
+    derivative = rule.params.get("bwd") or rule.params.get("jvp_jaxpr_fun")
+    place = str(derivative and derivative.debug_info.func_src_info).partition(" at ")[2]
+    file, _, line = place.rpartition(":")
+    return (file, line) if file and not file.endswith(_WRAPPERS) else _definition(rule)[1:]
+
+
+def one_of(places: Iterable[tuple[str, object]]) -> str:
+    """`file.py:line` for each of a few places that are the user's, or else that of a lone one."""
+    known = [place for place in dict.fromkeys(places) if not place[0].startswith(_PLUMBING)]
+    own = [place for place in known if place[0] and not place[0].startswith(LIBRARIES)]
+    shown = own if 0 < len(own) <= 3 else known * (len(known) == 1)
+    return " or ".join(
+        f"{file.removeprefix(os.getcwd() + os.sep)}:{n}" for file, n in shown if file
+    )
 
 
 def operation_name(equation: Equation) -> str:

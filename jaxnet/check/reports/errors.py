@@ -1,0 +1,112 @@
+"""A leaf's gradient beside the trusted one, as a row keeps them."""
+
+import math
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxnet.check.access.adapters import NUMPY, Adapter, Array, adapter_of, is_tensor
+from jaxnet.check.access.layout import Leaf, Vector
+from jaxnet.check.access.site import Site
+from jaxnet.check.access.sizes import count_of, difference, entry_of, ratio, size, times
+
+FEWEST = 16
+"""Fewer entries than this say nothing of how much of a larger leaf is wrong."""
+
+MOST = 0.7
+"""Unless the wrong entries hold this share of the error's length, it is spread over the leaf."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Errors:
+    """The arrays are real, as a site's are, and stay on their device until they are looked at.
+
+    Attributes:
+        hand: The rule's gradient.
+        trusted: The true one, with NaN where it was not measured. A survey's is on the host.
+        off: The entries that are wrong, or None if the error is spread over all of them.
+        x: The leaf itself.
+        unit: What turns the last axis into a complex number, in the user's convention, or 0.
+        share: The length of the error over that of the true gradient.
+        worst: The rule's number and the true one, at the entry that the row shows.
+    """
+
+    hand: Array
+    trusted: Array
+    off: Array | None
+    x: Array
+    unit: complex
+    share: float
+    worst: tuple[complex, complex]
+
+    @cached_property
+    def gradients(self) -> tuple[Vector, Vector]:
+        """The two in NumPy, shaped like the leaf."""
+        hand, trusted = map(_on_host, (self.hand, self.trusted))
+        if not self.unit:
+            return hand, trusted
+        return hand[..., 0] + self.unit * hand[..., 1], trusted[..., 0] + self.unit * trusted[
+            ..., 1
+        ]
+
+    def wrong(self) -> Vector | None:
+        """Which entries of the leaf are wrong."""
+        return None if self.off is None else self._of_entries(NUMPY.take(self.off))
+
+    def measured(self) -> Vector:
+        """At which of them the truth is known."""
+        on = adapter_of(self.trusted)
+        return self._of_entries(on.to_host(on.compute(_is_known, self.trusted)))
+
+    def values(self) -> Vector | None:
+        """The leaf, if it is real."""
+        return None if self.unit else _on_host(self.x)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process may have neither this device nor float64."""
+        parts = [getattr(self, field.name) for field in fields(self)]
+        return Errors, tuple(NUMPY.take(a) if hasattr(a, "shape") else a for a in parts)
+
+    def _of_entries(self, marks: Vector) -> Vector:
+        return np.asarray(marks.any(-1) if self.unit else marks)
+
+
+def errors_of(
+    site: Site, leaf: Leaf, hand: Array, trusted: Array, off: Array | None, place: int
+) -> Errors:
+    """The errors of a leaf at a site. `place` is that of the worst one."""
+    on, share = site.on, math.nan
+    if adapter_of(trusted) is on:
+        gaps = on.compute(difference, hand, trusted)
+        whole, is_finite = size(on, [gaps]).length, count_of(on, "isfinite", [hand]) == leaf.size
+        share = ratio(whole, size(on, [trusted]).length)
+        if off is not None and not is_finite:
+            off = on.compute(_or_not_finite, off, hand, trusted)
+        elif off is not None and size(on, times(on, [gaps], [off])).length < MOST * whole:
+            off = None
+    unit = (1j if is_tensor(leaf.like) else -1j) if leaf.is_complex else 0
+
+    def entry(array: Array) -> complex:
+        on = adapter_of(array)
+        if not unit:
+            return entry_of(on, array, place)
+        real, imaginary = (entry_of(on, array, place // 2 * 2 + part) for part in (0, 1))
+        return complex(real, unit.imag * imaginary)
+
+    (x,) = times(on, [site.x[leaf.number]], 1.0)  # the user's own array may change later
+    return Errors(hand, trusted, off, x, unit, share, (entry(hand), entry(trusted)))
+
+
+def _on_host(array: Array) -> Vector:
+    values: Vector = NUMPY.take(array)
+    return values if values.itemsize >= 4 else values.astype(np.float32)
+
+
+def _or_not_finite(on: Adapter, off: Array, hand: Array, trusted: Array) -> Array:
+    return off | ~(on.xp.isfinite(hand) | (on.working(hand) == trusted))
+
+
+def _is_known(on: Adapter, trusted: Array) -> Array:
+    return ~on.xp.isnan(trusted)
