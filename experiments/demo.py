@@ -35,7 +35,7 @@ def train(kind: str, data: Splits) -> tuple[float, float, float]:
 def main() -> None:
     """Print the gradient report and a table of the three runs."""
     data = (x, y), (x_test, _) = digits()
-    print("Hand rules against jax.grad and finite differences, for a 64-64-10 network:\n")
+    print("Hand rules against jax.grad and finite differences, for a 64-64-10 network:")
     print(jn.check_objective(OBJECTIVE, NET.init(jax.random.key(0), x[:1]), (x[:8], y[:8])))
 
     print(f"\nTraining on {len(x):,} digits and testing on {len(x_test)} others:")

@@ -20,8 +20,6 @@ import jaxnet as jn
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?")
-OK_ENTRY = re.compile(r"\[[\d, ]*\](?: +\S+){4}(?=.* ok(?: to|, 0) )")
-"""The worst entry of a report's ok row, with its values. Rounding decides which one that is."""
 
 
 def blocks(page):
@@ -41,7 +39,6 @@ def tolerance(shown):
 
 def differences(printed, shown):
     """The two texts if their words differ, or else the pairs of numbers that do."""
-    printed, shown = (OK_ENTRY.sub("", text) for text in (printed, shown))
     if NUMBER.sub("0", printed).split() != NUMBER.sub("0", shown).split():
         return [(printed, shown)]
     pairs = zip(NUMBER.findall(printed), NUMBER.findall(shown), strict=True)
@@ -58,12 +55,6 @@ def differences(printed, shown):
         ("epoch 1001", "epoch 1000", False),
         ("ok to 2e-07", "ok to 6e-07", True),
         ("ok to 2e-04", "ok to 6e-07", False),
-        ("w [1] 2.5 2.5 2.5 0.1 ok to 2e-07", "w [0] 1.5 1.5 1.5 0.1 ok to 2e-07", True),
-        (
-            "w [1] 2.5 2.1 2.1 0.1 wrong, by entries",
-            "w [1] 1.5 2.1 2.1 0.1 wrong, by entries",
-            False,
-        ),
         ("0.0030", "0.0015", False),
     ],
 )
@@ -83,7 +74,7 @@ def test_the_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, cap
                 pytest.importorskip("flax.nnx", exc_type=ImportError)
             if "import torch" in code:
                 pytest.importorskip("torch")
-            exec(compile(code, page.name, "exec"), vars(module))
+            exec(compile(code, "example.py", "exec"), vars(module))
             printed = capsys.readouterr().out
         elif kind == "text":
             assert differences(printed, code) == [], printed
