@@ -137,6 +137,14 @@ def optional(what: str) -> Iterator[None]:
         skip(what, refusal)
 
 
+@contextmanager
+def aside() -> Iterator[None]:
+    """For experiments that only explain a verdict. What they do without is no news."""
+    skipped = dict(scope().skipped)
+    yield
+    scope().skipped = skipped
+
+
 def note(text: str) -> None:
     """Put a sentence on the report, once."""
     if text not in scope().notes:

@@ -23,6 +23,8 @@ from jaxnet.check.programs import jaxprs, loops
 from jaxnet.check.reports import tolerances
 from jaxnet.check.reports.row import Row
 from jaxnet.check.reports.rows import Answer, row_of
+from jaxnet.check.reports.survey import at_its_worst
+from jaxnet.check.signatures import with_inner
 from jaxnet.check.slopes import precision
 from jaxnet.check.uses.judge import with_uses
 from jaxnet.check.verdicts import cotangents, solvers, values
@@ -128,7 +130,7 @@ class _Judge:
             rows |= {leaf: row for leaf, row in closer.items() if _overrules(row, rows[leaf])}
         held = (rows[a] if rtol is None else tolerances.within(rows[a], rtol) for a in leaves)
         return [
-            replace(row, errors=None) if row.verdict == "ok" and row.errors else row for row in held
+            replace(row, errors=None) if row.verdict == "ok" else at_its_worst(row) for row in held
         ]
 
     @property
@@ -232,7 +234,7 @@ def _with_source(rows: list[Row], site: Site) -> list[Row]:
     if not any(row.fails for row in rows):
         return rows
     inside = jaxprs.rules_in(jaxpr.eqns, nested=False) if jaxpr and subject.primal else []
-    source = names.one_of(map(names.backward_of, inside)) or subject.source
+    source = with_inner(subject.source, map(names.backward_of, inside))
     return [replace(row, source=source) if row.fails else row for row in rows]
 
 

@@ -1,7 +1,8 @@
 """What a report calls the user's function and its parameters."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import jax
 from jax.tree_util import SequenceKey, keystr
 
-from jaxnet.core.programs.names import one_of
+from jaxnet.core.programs.names import LIBRARIES, one_of
 
 
 def name_of(f: Callable[..., Any]) -> str:
@@ -37,6 +38,15 @@ def definition_of(f: Any) -> tuple[str, int]:
 def source_of(f: Any) -> str:
     """The same as `file.py:line`, or nothing if it has none."""
     return one_of([definition_of(f)])
+
+
+def with_inner(source: str, rules: Iterable[tuple[str, object]]) -> str:
+    """The place of a function, and of the rules that it calls. The fault may lie in either."""
+    inner = one_of(rules)
+    if not inner or inner == source:
+        return source
+    is_own = source and not os.path.abspath(source).startswith(LIBRARIES)
+    return f"{source}, and calls another at {inner}" if is_own else inner
 
 
 def label_of(names: Sequence[str], path: tuple[Any, ...]) -> str:

@@ -54,8 +54,8 @@ def output_for_input(n):
 
 HINTS = {
     overwritten: "terms are overwritten, not added",
-    constant_statistics: "constants: the mean or the variance over axis 0",
-    constant_root: "constants: the root mean square over axis 2",
+    constant_statistics: "through the mean and the variance of the input, over axis 0",
+    constant_root: "through the root mean square of the input, over axis 2",
     unflipped: "a kernel is not flipped: the rule is right if the array of shape (3,)",
     unflipped_constant: "the rule runs the wrong way along axis 1",
     input_for_output: "the input is used where the output belongs",
@@ -84,6 +84,39 @@ def test_in_bulk(mistake):
     forward, backward, shapes = mistake(30_000)
     args = [normal(*shape, seed=i) for i, shape in enumerate(shapes)]
     assert HINTS[mistake] in report(with_rule(forward, backward), *args).rows[0].hint
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward", "scale", "hint"),
+    [
+        (softmax, lambda dy, x: dy * softmax(x) * (1 - softmax(x)), 1, "overwritten"),
+        (lambda x: np.cumsum(x, 1), lambda dy, x: dy, 1, "overwritten"),
+        (lambda x: np.sin(x / 255), lambda dy, x: dy * np.sin(x / 255) / 255, 100, "belongs"),
+    ],
+)
+def test_a_fault_that_only_looks_like_one_of_them(forward, backward, scale, hint):
+    x = scale * np.array(normal(4, 2), float)
+    assert hint not in jn.check_rule(forward, backward, x, raises=False).rows[0].hint
+
+
+def test_what_a_hint_could_not_try_is_not_reported():
+    def log(x):
+        assert (np.asarray(x) > 0).all()
+        return np.log(x)
+
+    found = jn.check_rule(log, lambda dy, x: dy * log(x), np.linspace(0.3, 0.9, 5), raises=False)
+    assert (found.verdict, found.skipped) == ("wrong", ())
+
+
+def test_a_factor_in_one_part():
+    f = with_rule(jnp.sin, lambda g, x: ((g * jnp.cos(x)).at[2].multiply(-1),))
+    assert (
+        report(f, normal(4, 5)).rows[0].hint == "where the gradient is wrong, its sign is flipped"
+    )
 
 
 def test_other_faults_get_none_of_these_hints():

@@ -124,6 +124,30 @@ def test_without_autodiff_some_entries_are_measured_and_the_edges_found(monkeypa
     )
 
 
+def test_an_overflow_is_shown_as_the_user_gets_it():
+    f = with_rule(lambda x: jnp.logaddexp(x, 0), lambda g, x: (g * jnp.exp(x) / (1 + jnp.exp(x)),))
+    found = report(f, jnp.float32([100, 1, 110, 2]))
+    assert np.isnan(found.rows[0].gradients[0]).tolist() == [True, False, True, False]
+    assert "2 of the 4 entries are wrong" in str(found)
+
+
+def test_the_entry_that_is_shown_is_about_the_worst():
+    x, errors = np.ones(100), np.geomspace(0.01, 10, 100)
+    for seed in range(3):
+        (row,) = jn.check_rule(
+            np.exp, lambda dy, x: dy * (np.e + errors), x, seed=seed, raises=False
+        ).rows
+        gaps = abs(np.subtract(*row.gradients))
+        assert abs(row.hand - row.numeric) == pytest.approx(gaps[row.index], rel=1e-3)
+        assert gaps[row.index] >= np.nanmax(gaps) / 2
+
+
+@pytest.mark.ci
+def test_small_entries_that_are_wrong_too_make_no_region():
+    f = with_rule(lambda x: x**3, lambda g, x: (2 * g * x * x,))
+    assert ", all " not in " ".join(str(report(f, normal(512, 256, dtype=jnp.bfloat16))).split())
+
+
 def test_an_error_that_lies_nowhere_in_particular_is_given_as_a_share():
     f = with_rule(jnp.sin, lambda g, x: (g * jnp.cos(x),))
     found = report(f, normal(64, dtype=jnp.bfloat16), rtol=1e-4)

@@ -46,10 +46,10 @@ def faulty():
 
 def test_a_failure_starts_with_the_fault():
     found = faulty()
-    (row,) = found.rows
+    (row,), line = found.rows, last_rows_halved.__code__.co_firstlineno
     assert str(found).splitlines()[:2] == [
         "wrong: scale_rows gives the wrong gradient for x.",
-        f"  --> tests/check/test_report.py:{last_rows_halved.__code__.co_firstlineno}",
+        f"  --> the rule starts at tests/check/test_report.py:{line}",
     ]
     hand, true = (gradient[row.index] for gradient in row.gradients)
     assert true == pytest.approx(2 * hand)
@@ -101,6 +101,14 @@ def test_the_rule_is_found_in_a_network_and_inside_a_function():
         (report(lambda x: jax.nn.relu(same(x)), jnp.ones(2)), backward),
     ]:
         assert found.rows[0].source.endswith(f"test_report.py:{rule.__code__.co_firstlineno}")
+
+
+def test_a_right_rule_is_not_blamed_alone_for_the_code_around_it():
+    def f(x):
+        return with_rule(jnp.sin, lambda g, x: (g * jnp.cos(x),))(x) * jax.lax.stop_gradient(x)
+
+    source = report(f, normal(3)).rows[0].source
+    assert source.startswith(f"tests/check/test_report.py:{f.__code__.co_firstlineno}, and calls")
 
 
 def test_the_rule_is_found_in_a_graph_of_tensors():

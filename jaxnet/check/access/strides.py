@@ -37,11 +37,11 @@ def expanded(array: Array, axes: tuple[int, ...] | None = None) -> Array:
 
 
 OF_COTANGENTS: tuple[tuple[str, Layout, int], ...] = (
-    ("not contiguous, but a slice of longer rows, as cat sends it", chunk, 2),
+    ("not contiguous, but a slice of longer rows, as torch.cat sends it", chunk, 2),
     ("not contiguous, but transposed", swapped, 2),
     ("not contiguous, but has two axes swapped, as for heads", partial(swapped, last=-2), 3),
     ("not contiguous, but every other entry, as stack sends it", spaced, 1),
-    ("the end of a longer array, as cat sends it", partial(chunk, axis=0), 1),
+    ("the end of a longer array, as torch.cat sends it", partial(chunk, axis=0), 1),
 )
 """Each with its words, and the fewest axes for which it is another layout."""
 

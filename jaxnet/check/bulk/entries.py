@@ -303,7 +303,9 @@ def _worst_entry(on: Adapter, rest: Array, noise: Array, extra: Any) -> tuple[Ar
 
 
 def _beyond(on: Adapter, rest: Array, noise: Array, least: Any) -> Array:
-    return rest > OWN_SHARE * noise + least
+    """Those below `least` count only if they are most of the others, which is no chance."""
+    xp, clear, faint = on.xp, rest > OWN_SHARE * noise + least, rest > OWN_SHARE * noise
+    return clear | (faint & (xp.count_nonzero(faint & ~clear) > xp.count_nonzero(~faint)))
 
 
 def _furthest(

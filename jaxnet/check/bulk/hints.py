@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxnet.check.access.adapters import Adapter, Array
 from jaxnet.check.access.layout import Leaf
-from jaxnet.check.access.sizes import count_zeros, distance, size, times
+from jaxnet.check.access.sizes import distance, size, times
 from jaxnet.check.bulk.crossing import Crossing
 from jaxnet.check.bulk.directions import keeping_ties
 from jaxnet.check.bulk.entries import Comparison
@@ -44,12 +44,9 @@ def _mended(found: Comparison, place: int, batch_size: int | None) -> str:
             factor, slack(gradients.as_run.eps) / 8 * max(1, abs(factor)), counts, leaf.size > 1
         )
     if found.would_fit(on.compute(_filled_in, hand, trusted)):
-        lost = count_zeros(on, hand) - count_zeros(on, on.compute(_filled_in, hand, trusted))
-        return _last_block(on, leaf, hand, place) or words.zeros(
-            f"{lost:,} of the {leaf.size:,} entries"
-        )
+        return _last_block(on, leaf, hand, place) or words.ZEROS
     if size(on, [trusted]).peak and found.would_fit(on.compute(_masked, hand, trusted)):
-        return words.mask(f"{count_zeros(on, trusted):,} of the {leaf.size:,} entries")
+        return words.MASK
     if (
         len(leaf.shape) > 1
         and not leaf.is_complex

@@ -20,8 +20,13 @@ from jaxnet.check.pytorch.calls import Call, Slot, backward
 from jaxnet.check.pytorch.loans import Module, Tensor
 from jaxnet.check.pytorch.spy import Spy, state_of
 from jaxnet.check.reports.row import Row
-from jaxnet.check.signatures import closed_over, definition_of, parameter_names, source_of
-from jaxnet.core.programs.names import one_of
+from jaxnet.check.signatures import (
+    closed_over,
+    definition_of,
+    parameter_names,
+    source_of,
+    with_inner,
+)
 from jaxnet.core.trees import Tree
 
 
@@ -171,7 +176,7 @@ def _watched(
             if slots[i].is_lent and id(tensors[i]) in reached - in_graph
         },
         left_out,
-        one_of(definition_of(rule.backward) for rule in rules) or source_of(call.f),
+        with_inner(source_of(call.f), (definition_of(rule.backward) for rule in rules)),
     )
 
 

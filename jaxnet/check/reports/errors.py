@@ -30,7 +30,9 @@ class Errors:
         x: The leaf itself.
         unit: What turns the last axis into a complex number, in the user's convention, or 0.
         share: The length of the error over that of the true gradient.
-        worst: The rule's number and the true one, at the entry that the row shows.
+        index: The worst entry.
+        worst: The rule's number and the true one there.
+        room: How far apart they may be, if only a survey has found that entry.
     """
 
     hand: Array
@@ -39,7 +41,9 @@ class Errors:
     x: Array
     unit: complex
     share: float
+    index: tuple[int, ...]
     worst: tuple[complex, complex]
+    room: float = math.nan
 
     @cached_property
     def gradients(self) -> tuple[Vector, Vector]:
@@ -67,7 +71,7 @@ class Errors:
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process may have neither this device nor float64."""
         parts = [getattr(self, field.name) for field in fields(self)]
-        return Errors, tuple(NUMPY.take(a) if hasattr(a, "shape") else a for a in parts)
+        return Errors, tuple(NUMPY.take(a) if adapter_of(a) is not NUMPY else a for a in parts)
 
     def _of_entries(self, marks: Vector) -> Vector:
         return np.asarray(marks.any(-1) if self.unit else marks)
@@ -95,8 +99,9 @@ def errors_of(
         real, imaginary = (entry_of(on, array, place // 2 * 2 + part) for part in (0, 1))
         return complex(real, unit.imag * imaginary)
 
+    index = leaf.index(leaf.span.start + place)
     (x,) = times(on, [site.x[leaf.number]], 1.0)  # the user's own array may change later
-    return Errors(hand, trusted, off, x, unit, share, (entry(hand), entry(trusted)))
+    return Errors(hand, trusted, off, x, unit, share, index, (entry(hand), entry(trusted)))
 
 
 def _on_host(array: Array) -> Vector:

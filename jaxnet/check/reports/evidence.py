@@ -123,9 +123,9 @@ def suspect_of(
     """A leaf's part of some vectors: the formula's gradient or that of `run`, and the truth."""
     gradients = formula.gradients
     as_run, wide = map(on_host, gradients.sites)
-    hand, site = run.hand if run else formula.claimed, as_run
-    if not run and gradients.formula is not gradients.as_run:
-        site = wide
+    hand, site = run.hand if run else gradients.hand, as_run
+    if not run and np.isfinite(found.hand) and gradients.formula is not gradients.as_run:
+        hand, site = formula.claimed, wide
     dy = [a.part(gradients.wide.cotangent) for a in wide.compiled.outputs.leaves]
     slope = found.numeric.centre if truth is None else truth[found.entry]
     if not np.isfinite(found.hand) and abs(slope) <= found.numeric.radius:

@@ -102,8 +102,8 @@ def _precision_lost(e: Evidence) -> str:
             )
             return (
                 f"precision is lost: the formula is right in float64, but rounding to {dtype} "
-                f"inside the rule puts it off by {e.error:.0e}. Look for a running sum, a saved "
-                f"value or a cancellation in {dtype}"
+                f"inside the rule puts it off by {words.percent(e.error)}. Look for a running "
+                f"sum, a saved value or a cancellation in {dtype}"
             )
     return ""
 
@@ -202,9 +202,8 @@ def _zeros(e: Evidence) -> str:
     right = e.smooth & ~e.off & (np.abs(e.true) > CLEAR * e.margin)
     if not right.any():
         return ""
-    count = f"{e.off.sum()} of the {len(e.entries)} entries compared"
     if (np.abs(e.true) <= e.margin)[e.off].all():
-        return words.mask(count)
+        return words.MASK
     if e.hand[e.off].any():
         return ""
     for shape in (e.leaf.shape, e.values.shape) if not e.leaf.is_complex else ():
@@ -219,7 +218,7 @@ def _zeros(e: Evidence) -> str:
                     start = f"entry {list(e.leaf.index(e.leaf.span.start + kept.max() + 1))} on"
                 other = ", or a case for inputs in that range" if in_order else ""
                 return words.last_block(start, other)
-    return words.zeros(count)
+    return words.ZEROS
 
 
 def _dropped_term(e: Evidence) -> str:
@@ -241,9 +240,9 @@ def _dropped_term(e: Evidence) -> str:
         for cut, maker in enumerate(makers):
             guess = inputs.pack(gradient(cut, *point), dual=True)[e.entries]
             if length((guess - e.hand)[e.smooth]) < length((e.true - e.hand)[e.smooth]) / CLEAR:
-                what = names.operation_name(maker)
+                what, frame = names.operation_name(maker), names.user_frame([maker])
                 return (
                     "a term is dropped: the rule gives the gradient without one path through "
-                    f"{what} at {names.user_frame([maker])}"
+                    + (f"{what} at {frame}" if frame else what)
                 )
     return ""

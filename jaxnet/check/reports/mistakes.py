@@ -7,6 +7,8 @@ from itertools import combinations, product
 import numpy as np
 
 from jaxnet.check.access.adapters import Adapter, Array, Arrays
+from jaxnet.check.access.sizes import count_zeros, entry_of
+from jaxnet.check.attempts import aside
 from jaxnet.check.reports.suspect import MENDS, Suspect
 from jaxnet.check.reports.words import axes_named
 
@@ -19,18 +21,19 @@ MOST_CALLS = 12
 MOST_AXES = 5
 """In a leaf with up to so many axes, statistics may be taken over any of them."""
 
-WITNESSES = 3
-"""At how many wrong entries a sum must be seen to keep one term."""
+FEWEST = 3
+"""So many entries must be off by one factor, since any one is off by some."""
 
 Axes = tuple[int, ...]
 
 
+@aside()
 def textbook_mistake(suspect: Suspect) -> str:
     """The first of them that holds, in words."""
     site = suspect.site.compiled
     if any(a.is_complex for a in site.inputs.leaves + site.outputs.leaves):
         return ""
-    tests = _constant_statistics, _overwritten, _input_for_output, _unflipped
+    tests = _constant_statistics, _overwritten, _input_for_output, _unflipped, _factor_in_part
     return next(filter(None, (test(suspect) for test in tests)), "")
 
 
@@ -50,42 +53,32 @@ def _constant_statistics(s: Suspect) -> str:
             on.compute(_projected, s.hand, s.x, axes=axes, what=what)
         ):
             return (
-                f"statistics are taken as constants: the {what} over {axes_named(axes)} "
-                "depends on the input too, and the rule leaves out that part of the gradient"
+                "statistics are taken as constants: the rule leaves out the gradient that flows "
+                f"through the {what} of the input, over {axes_named(axes)}"
             )
     return ""
 
 
 def _overwritten(s: Suspect) -> str:
-    """Several outputs, or rows of them, add to an entry, and the rule keeps one term."""
-    if len(s.dy) != 1 or not (shape := s.dy[0].shape):
+    """Several outputs look an entry up, and no other. The rule keeps the first term or the last."""
+    if len(s.dy) != 1:
         return ""
-    places = [s.place]
-    if s.off is not None and s.site.is_small:
-        places += np.flatnonzero(s.on.to_host(s.off))[: WITNESSES - 1].tolist()
-    counts = []
+    places = {s.place}
+    if s.off is not None and s.site.is_small and s.off.any():
+        places |= set(np.flatnonzero(s.on.to_host(s.off))[[0, -1]].tolist())
+    kept = {"last", "first"}
     for place in places:
-        (terms,) = s.terms(place)
-        for depth in range(1, len(shape) + 1):
-            count, first, last, total, hand = s.on.numbers(
-                _terms, terms, s.hand, place, depth=depth
-            )
-            kept = "last" if abs(hand - last) <= abs(hand - first) else "first"
-            miss = min(abs(hand - last), abs(hand - first))
-            if (
-                hand
-                and 1 < count < math.prod(shape[:depth])
-                and MENDS**2 * miss < abs(hand - total)
-            ):
-                counts.append((count, kept))
-                break
-        else:
+        (terms,), hand = s.terms(place), entry_of(s.on, s.hand, place)
+        first, last, total = s.on.numbers(_ends_and_sum, terms)
+        ends = {"first": first, "last": last}
+        kept = {end for end in kept if MENDS**2 * abs(hand - ends[end]) < abs(hand - total)}
+        if not (hand and kept) or s.on.numbers(_overlap, terms, *s.terms_of_others(place))[0]:
             return ""
     return (
-        "terms are overwritten, not added: this entry is used {} times, and only the {} use "
-        "counts. With repeated indices, d[i] = dy and d[i] += dy keep one. Use np.add.at, "
-        "d.at[i].add or index_add_"
-    ).format(*counts[0])
+        f"terms are overwritten, not added: of an entry's uses, only the {max(kept)} counts. With "
+        "repeated indices, even d[i] += dy adds only once. Use np.add.at, JAX's .at[i].add or "
+        "PyTorch's index_add_"
+    )
 
 
 def _input_for_output(s: Suspect) -> str:
@@ -127,12 +120,31 @@ def _unflipped(s: Suspect) -> str:
     is_alike = is_small and len(s.dy) == 1 and s.dy[0].ndim == len(leaf.shape)
     for axes in list(_neighbouring(leaf.shape, leaf.size))[:MOST_CALLS] if is_alike else ():
         mirrored = s.rule(dy=[on.compute(_flipped, s.dy[0], axes=axes)])
-        if s.is_mended_by(on.compute(_flipped, mirrored, axes=axes)):
+        if s.is_mended_by(mirrored) or s.is_mended_by(on.compute(_flipped, mirrored, axes=axes)):
             return (
                 f"the rule runs the wrong way along {axes_named(axes)}: is a kernel not flipped, "
                 "or a shift or a running sum not reversed?"
             )
     return ""
+
+
+def _factor_in_part(s: Suspect) -> str:
+    """The wrong entries are all off by one factor."""
+    if s.off is None or not s.slope or s.leaf.size - count_zeros(s.on, s.off) < FEWEST:
+        return ""
+    factor = entry_of(s.on, s.hand, s.place) / s.slope
+    if not (
+        abs(factor - 1) > 0.01
+        and factor
+        and s.is_mended_by(s.on.compute(_over, s.hand, s.off, factor))
+    ):
+        return ""
+    what = (
+        "its sign is flipped"
+        if abs(factor + 1) < 0.01
+        else f"it is off by a factor of {factor:.3g}"
+    )
+    return f"where the gradient is wrong, {what}"
 
 
 def _neighbouring(shape: Axes, longest: int) -> Iterator[Axes]:
@@ -151,10 +163,9 @@ def _projected(on: Adapter, hand: Array, x: Array, axes: Axes, what: str) -> Arr
     def mean(array: Array) -> Array:
         return on.xp.mean(array, axis=axes, keepdims=True)
 
-    hand, x, (is_centred, is_scaled) = on.working(hand), on.working(x), _STATISTICS[what]
-    if is_centred:
-        hand, x = hand - mean(hand), x - mean(x)
-    return hand - x * on.finite(mean(hand * x) / mean(x * x)) if is_scaled else hand
+    hand, x, (centres_hand, centres_x) = on.working(hand), on.working(x), _STATISTICS[what]
+    hand, x = hand - mean(hand) if centres_hand else hand, x - mean(x) if centres_x else x
+    return hand if centres_x is None else hand - x * on.finite(mean(hand * x) / mean(x * x))
 
 
 def _projected_at(on: Adapter, hand: Array, x: Array, index: Axes, groups: list[Axes]) -> Arrays:
@@ -167,19 +178,19 @@ def _projected_at(on: Adapter, hand: Array, x: Array, index: Axes, groups: list[
     return found
 
 
-def _terms(on: Adapter, terms: Array, hand: Array, place: int, depth: int) -> tuple[Array, ...]:
-    """With the axes after `depth` summed: the count of terms, the first, the last and their sum."""
-    xp = on.xp
-    sums = xp.sum(xp.reshape(terms, (math.prod(terms.shape[:depth]), -1)), axis=1)
-    counts = on.cast(sums != 0, np.int8)
-    first, last = (a[xp.argmax(b)] for a, b in ((sums, counts), (xp.flip(sums), xp.flip(counts))))
-    return (
-        xp.count_nonzero(sums),
-        first,
-        last,
-        xp.sum(sums),
-        on.working(xp.reshape(hand, (-1,))[place]),
-    )
+def _ends_and_sum(on: Adapter, terms: Array) -> tuple[Array, ...]:
+    """The first and the last that are not 0."""
+    xp, terms = on.xp, on.xp.reshape(terms, (-1,))
+    first, last = (a[xp.argmax(on.cast(a != 0, np.int8))] for a in (terms, xp.flip(terms)))
+    return first, last, xp.sum(terms)
+
+
+def _overlap(on: Adapter, first: Array, second: Array) -> tuple[Array]:
+    return (on.xp.any((first != 0) & (second != 0)),)
+
+
+def _over(on: Adapter, hand: Array, off: Array, factor: float) -> Array:
+    return on.xp.where(off, on.working(hand) / factor, on.working(hand))
 
 
 def _flipped(on: Adapter, array: Array, axes: Axes) -> Array:
@@ -187,7 +198,9 @@ def _flipped(on: Adapter, array: Array, axes: Axes) -> Array:
 
 
 _STATISTICS = {
-    "mean": (True, False),
-    "mean or the variance": (True, True),
-    "root mean square": (False, True),
+    "mean": (True, None),
+    "variance": (False, True),
+    "mean and the variance": (True, True),
+    "root mean square": (False, False),
 }
+"""Whether each takes the mean out of the gradient, and out of x if its part along x goes too."""

@@ -14,13 +14,16 @@ from rich.console import Console
 from jaxnet.check.reports.errors import FEWEST, Errors
 from jaxnet.check.reports.regions import region_of
 from jaxnet.check.reports.row import Row, rounded_up
-from jaxnet.check.reports.words import listed
+from jaxnet.check.reports.words import listed, percent
 from jaxnet.core.validate import printable
 
 WIDTH = 80
 
 TOLD = 4
 """So many rows of one verdict are told in full, and so many names are listed."""
+
+NEGLIGIBLE = 1e-9
+"""A true value below this share of the rule's is not worth its digits, which may be noise."""
 
 LONGEST_CALL = 600
 """A failing call with more characters than this is left to `report.line`."""
@@ -53,10 +56,7 @@ def lines_of(
         lines.append(Line(" ", call if is_short else "report.line is a call that fails.", is_short))
     if not rows:
         lines.append(Line("inconclusive:", "nothing was checked."))
-    elif wrong or unsure:
-        lines += [Line("ok:", _others(right))] if any(map(_is_measured, right)) else []
-    else:
-        lines += _passed(right)
+    lines += _passed(right) + ([] if wrong or unsure else _remarks(right))
     lines += _grouped(inexact, "inexact", "{} may differ on purpose")
     if skipped:
         names = listed((what.partition(": ")[0] for what in skipped), TOLD)
@@ -91,15 +91,15 @@ def as_html(lines: list[Line]) -> str:
 def _fault(row: Row) -> Iterator[Line]:
     seen, hint = "", row.hint
     if row.use or not row.errors:  # the hint's first sentence is what was seen
-        seen, _, hint = re.sub(r"\. (?=[A-Z]|skip=)", "\0", hint, count=1).partition("\0")
+        seen, _, hint = re.sub(r"\. (?=[A-Z])", "\0", hint, count=1).partition("\0")
     if row.errors:
         yield Line("wrong:", f"{_rule(row)} gives the wrong gradient{_for(row.leaf)}.")
     else:
         yield Line("wrong:", _sentence(_rule(row) + f": {seen}" * bool(seen)))
     if row.source and " at " not in row.rule:
-        yield Line("  -->", row.source)
+        yield Line("  -->", f"the rule starts at {row.source}")
     if row.errors:
-        texts = _worst(row), _extent(row.errors, row.leaf), seen[:1].upper() + seen[1:]
+        texts = seen[:1].upper() + seen[1:], _worst(row), _extent(row.errors, row.leaf)
         yield from (Line(" ", _sentence(text)) for text in texts if text)
     if hint:
         yield Line("  hint:", _sentence(_lower(hint)))
@@ -115,8 +115,11 @@ def _worst(row: Row) -> str:
     dy = _COTANGENTS.get(name, f"a random dy for {name}") * (not row.use)
     gives = f"{f'For {dy}, it' if dy else 'It'} gives {_number(hand, digits)}"
     where = f" at {row.leaf}{list(row.index)}" if row.index else ""
-    truth = "a plain call gives" if row.use else "the true value is"
-    return gives + where + f", but {truth} {_number(true, digits)}" * (not np.isnan(true))
+    truth = "in ordinary use it gives" if row.use else "the true value is"
+    value = (
+        "about 0" if 0 < abs(true) < NEGLIGIBLE * abs(hand) < math.inf else _number(true, digits)
+    )
+    return gives + where + f", but {truth} {value}" * (not np.isnan(true))
 
 
 def _extent(errors: Errors, leaf: str) -> str:
@@ -124,8 +127,8 @@ def _extent(errors: Errors, leaf: str) -> str:
     if measured.size == 1:
         return ""
     if wrong is None or not wrong.any():
-        share = f"{100 * errors.share:.2g}% of" if errors.share < 0.995 else "more than"
-        return f"The error is spread over the entries, and is {share} the gradient's length"
+        share = percent(errors.share)
+        return f"The error is spread over the entries, and is {share} of the gradient's length"
     measured = measured | wrong
     count, total = np.count_nonzero(wrong), np.count_nonzero(measured)
     if total < min(FEWEST, wrong.size / 2):
@@ -156,30 +159,28 @@ def _more(rows: Sequence[Row], verdict: str) -> list[Line]:
 
 
 def _passed(rows: Sequence[Row]) -> list[Line]:
-    """What was shown right and how finely, and what those rows remark on."""
-    measured, lines = list(filter(_is_measured, rows)), []
-    if measured:
-        rules = list(dict.fromkeys(map(_rule, measured)))
-        what = f"{len(measured)} gradients of " + (
-            listed(rules) if len(rules) < TOLD else f"{len(rules)} rules"
-        )
-        if len(rules) == 1 and len(measured) <= TOLD:
-            what = f"the gradient{'s' * (len(measured) > 1)} of {_leaves(measured)}"
-        lines.append(Line("ok:", f"{what} {_accuracy(measured)}."))
-    remarks: dict[str, list[str]] = {}
-    for row in rows:
-        if row.hint:  # what follows a colon is detail, which the table has
-            remarks.setdefault(re.sub(r": [^.]*", "", row.hint), []).append(_rule(row))
-    for remark, names in remarks.items():
-        text = f"{listed(dict.fromkeys(names), TOLD)}: {remark}"
-        lines.append(Line("note:" if lines else "ok:", _sentence(text)))
-    return lines
+    """What was shown right, and how finely."""
+    if not (rows := list(filter(_is_measured, rows))):
+        return []
+    rules = list(dict.fromkeys(map(_rule, rows)))
+    what = (
+        f"{len(rows)} gradients of {listed(rules) if len(rules) < TOLD else f'{len(rules)} rules'}"
+    )
+    if len(rules) == 1 and len(rows) <= TOLD:
+        what = f"the gradient{'s' * (len(rows) > 1)} of {_leaves(rows)}"
+    return [Line("ok:", f"{what} {_accuracy(rows)}.")]
 
 
-def _others(rows: Sequence[Row]) -> str:
-    rows = list(filter(_is_measured, rows))
-    what = "1 other gradient" if len(rows) == 1 else f"{len(rows)} other gradients"
-    return f"{what} {_accuracy(rows)}."
+def _remarks(rows: Sequence[Row]) -> list[Line]:
+    """What rows that pass say of themselves. What follows a colon is detail, for the table."""
+    rules: dict[str, list[str]] = {}
+    for row in (row for row in rows if row.hint):
+        rules.setdefault(re.sub(r": [^.]*", "", row.hint), []).append(_rule(row))
+    label = "note:" if any(map(_is_measured, rows)) else "ok:"
+    return [
+        Line(label, _sentence(f"{listed(dict.fromkeys(names), TOLD)}: {remark}"))
+        for remark, names in rules.items()
+    ]
 
 
 def _accuracy(rows: Sequence[Row]) -> str:

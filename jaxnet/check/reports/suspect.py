@@ -10,7 +10,7 @@ import numpy as np
 from jaxnet.check.access.adapters import NUMPY, Adapter, Array, Arrays
 from jaxnet.check.access.layout import Leaf, length
 from jaxnet.check.access.site import Site, in_proportion
-from jaxnet.check.access.sizes import difference, distance, entry_of, times
+from jaxnet.check.access.sizes import difference, distance, entry_of, ratio, times
 
 DIRECTIONS = 4
 """Without a trusted gradient, a guess is tested along so many random directions."""
@@ -72,7 +72,9 @@ class Suspect:
         """Whether the rule's gradient is the true one of another point."""
         x = self.wide.compiled.inputs.rounded_arrays(self.on, x)
         there = replace(self, wide=replace(self.wide, x=x, y=self.wide.output(x)), trusted=None)
-        return self._gain * there._error(self.hand) < replace(self, trusted=None)._to_beat
+        here = replace(self, trusted=None)
+        shares = [ratio(a._error(self.hand), a._error_of_zeros) for a in (here, there)]
+        return self._gain * shares[1] < min(shares[0], 1)
 
     def terms(self, place: int) -> Arrays:
         """For one entry, what each output adds to the true gradient."""
@@ -91,7 +93,11 @@ class Suspect:
     @cached_property
     def _to_beat(self) -> float:
         """The rule's error or, since one wild entry is easy to tame, that of mere zeros."""
-        return min(self._error(self.hand), self._error(*times(self.on, [self.hand], 0.0)))
+        return min(self._error(self.hand), self._error_of_zeros)
+
+    @cached_property
+    def _error_of_zeros(self) -> float:
+        return self._error(*times(self.on, [self.hand], 0.0))
 
     def _error(self, guess: Array) -> float:
         """A measure of its distance from the truth, or NaN."""
@@ -113,6 +119,13 @@ class Suspect:
                 (on.compute(difference, end, start), self._total(rise) - self._total(fall))
             )
         return rises
+
+    def terms_of_others(self, place: int) -> Arrays:
+        """Each output's weighted change when all entries of the leaf but one move."""
+        on, x = self.on, self.wide.x[self.leaf.number]
+        (uniform,) = on.uniform([x], np.random.default_rng(0))
+        direction = on.compute(in_proportion, x, uniform, self.wide.typical[self.leaf.number])
+        return self._moved(on.compute(_but_at, direction, place), 1)[1]
 
     def slope_at(self, place: int) -> tuple[float, float]:
         """The slope at one entry, and how far a kink, a curve or rounding may have moved it."""
@@ -151,6 +164,10 @@ def on_host(site: Site) -> Site:
 
 def _along(on: Adapter, like: Array, place: int, value: Any) -> Array:
     return on.cast(on.places(like) == place, on.dtype(on.working(like))) * value
+
+
+def _but_at(on: Adapter, direction: Array, place: int) -> Array:
+    return direction * (on.places(direction) != place)
 
 
 def _weighted_change(on: Adapter, dy: Array, after: Array, before: Array) -> Array:

@@ -8,6 +8,8 @@ from jaxnet.check.access.layout import Leaf
 
 IGNORED = "dy is ignored: the rule gives the same for any incoming gradient"
 ALL_ZERO = "the rule gives only zeros: this gradient is dropped, or lost to overflow or saturation"
+MASK = "the true gradient is zero where the rule is wrong: a missing mask?"
+ZEROS = "the rule gives zero where it is wrong: a term or a case is missing"
 TRANSPOSED = "the gradient is transposed"
 BLIND_AUTODIFF = "autodiff agrees with the rule, but the function's own values do not"
 
@@ -18,6 +20,10 @@ def listed(names: Iterable[str], most: int | None = None) -> str:
     if most and len(names) > most + 1:
         names[most:] = [f"{len(names) - most} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def percent(share: float) -> str:
+    return f"{float(f'{100 * share:.2g}'):g}%"
 
 
 def axes_named(axes: tuple[int, ...]) -> str:
@@ -42,14 +48,6 @@ def not_linear(what: str, how: str) -> str:
     return (
         f"the rule is not linear in dy: it is right for one, but {what} when that one comes {how}"
     )
-
-
-def mask(count: str) -> str:
-    return f"the true gradient is zero at {count}, and the rest are right: a missing mask?"
-
-
-def zeros(count: str) -> str:
-    return f"the rule gives zero at {count}, and the rest are right: a term or a case is missing"
 
 
 def last_block(start: str, other: str = "") -> str:

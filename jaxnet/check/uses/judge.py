@@ -78,7 +78,10 @@ class _Judge:
 
     def put_to(self, use: Use) -> Iterator[Row]:
         """Blame the leaves that fail a use, and give a row for anything else that does."""
-        rule, accept = next(iter(self.rows.values())).rule, f"skip=[{use.name!r}] accepts this"
+        rule, accept = (
+            next(iter(self.rows.values())).rule,
+            f"To accept it, check with skip=[{use.name!r}]",
+        )
         try:
             for seen in use.program(self.trial):
                 if isinstance(seen, Changed):
