@@ -131,7 +131,7 @@ def test_an_overflow_is_shown_as_the_user_gets_it():
     assert "2 of the 4 entries are wrong" in str(found)
 
 
-def test_the_entry_that_is_shown_is_about_the_worst():
+def test_the_entry_that_is_shown_is_the_worst():
     x, errors = np.ones(100), np.geomspace(0.01, 10, 100)
     for seed in range(3):
         (row,) = jn.check_rule(
@@ -139,7 +139,7 @@ def test_the_entry_that_is_shown_is_about_the_worst():
         ).rows
         gaps = abs(np.subtract(*row.gradients))
         assert abs(row.hand - row.numeric) == pytest.approx(gaps[row.index], rel=1e-3)
-        assert gaps[row.index] >= np.nanmax(gaps) / 2
+        assert gaps[row.index] >= np.nanmax(gaps) / 1.02
 
 
 @pytest.mark.ci

@@ -159,6 +159,8 @@ def test_the_error_crosses_processes():
 def test_a_notebook_shows_the_map_of_an_error_too(monkeypatch):
     shown = []
     monkeypatch.setattr("IPython.display.display", lambda data, raw: shown.append(data))
-    lines = jn.GradientError(faulty())._render_traceback_()
-    assert "wrong: scale_rows" in lines[0]
+    error = jn.GradientError(faulty())
+    assert "wrong: scale_rows" in error._render_traceback_()[0]
+    error._render_traceback_()
+    assert len(shown) == 1
     assert shown[0]["text/html"].startswith('<img src="data:image/png;base64,')

@@ -72,7 +72,7 @@ def _draw_one(row: Row, panel: Any) -> None:
     _label(panel.yaxis, panel.axhline, down, shape, "row")
     _label(panel.xaxis, panel.axvline, across, shape, "column")
     panel.spines[:].set_visible(False)
-    key = ["grey: right", "ring: the worst"]
+    key = ["grey: right", "ring: the quoted entry"]
     key += ["blue: not measured"] * bool(np.isnan(cells).any())
     key += ["black: not finite"] * bool(np.isinf(cells).any())
     title = textwrap.shorten(printable(f"{row.rule}: {row.leaf}".removeprefix("<lambda>: ")), 200)

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from io import BytesIO
 from typing import Any
 
@@ -106,7 +107,11 @@ class GradientError(AssertionError):
         return self.report._text(sys.stdout, sys.stderr)
 
     def _render_traceback_(self) -> list[str]:
-        """IPython asks for these lines, which is the moment for a notebook to show the map."""
+        """IPython asks for these lines twice. The first time, a notebook shows the map."""
+        return self._traceback
+
+    @cached_property
+    def _traceback(self) -> list[str]:
         from IPython.display import display
 
         display({"text/html": self.report._picture()}, raw=True)

@@ -38,14 +38,14 @@ def errors_in(suspect: Suspect, is_wrong: bool) -> Errors:
     if is_wrong:
         survey.run()
     found = {} if s.leaf.is_complex else survey.found
-    worse = {place: a for place, a in found.items() if a.is_off and a.miss > 2 * miss}
+    worse = {place: a for place, a in found.items() if a.is_off and a.miss > 1.01 * miss}
     place = max(worse, key=lambda place: worse[place].miss, default=s.place)
     errors = errors_of(s.site, s.leaf, s.hand, *survey.arrays(), place)
     return replace(errors, room=survey.found[place].room)
 
 
 def at_its_worst(row: Row) -> Row:
-    """A row that shows the worst entry of its survey, if that is far worse than the first found."""
+    """A row that shows the worst entry of its survey, if that is worse than the first found."""
     if not row.errors or math.isnan(row.errors.room):
         return row
     hand, true = (value.real for value in row.errors.worst)
