@@ -38,7 +38,7 @@ FAULTS = {
     "factor of 300": lambda dx, g, x: dx / SIDE,
     "transposed": lambda dx, g, x: dx.T,
     "from index 299 along axis 1": lambda dx, g, x: dx.at[:, -1].set(0),
-    "zero at 300 of the 90,000": lambda dx, g, x: dx.at[5].set(0),
+    "gives zero where it is wrong": lambda dx, g, x: dx.at[5].set(0),
     "only zeros": lambda dx, g, x: 0 * dx,
     "dy is ignored": lambda dx, g, x: jnp.cos(x),
     "not linear": lambda dx, g, x: g.clip(-9, 9) * jnp.cos(x),

@@ -143,6 +143,6 @@ def test_a_gpu_unrolls_the_loop_over_small_steps(width, times):
     def most_calls(platform):
         text = lowered(descent.epoch, run, (x, np.zeros(64, int)), platform=platform)
         steps = re.findall(r"call @(closed_call\w*)\(", text)
-        return max(map(steps.count, steps))
+        return max([text.count("stablehlo.tanh"), *map(steps.count, steps)])  # inlined or called
 
     assert (most_calls("cuda"), most_calls("cpu")) == (times, 1)
