@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxnet.check.access.adapters import NUMPY, Adapter, Array, adapter_of, is_tensor
-from jaxnet.check.access.layout import Leaf, Vector
+from jaxnet.check.access.adapters import NUMPY, Array, adapter_of, is_tensor
+from jaxnet.check.access.layout import Leaf, Vector, length
 from jaxnet.check.access.site import Site
-from jaxnet.check.access.sizes import count_of, difference, entry_of, ratio, size, times
+from jaxnet.check.access.sizes import entry_of, ratio
 
 FEWEST = 16
 """Fewer entries than this say nothing of how much of a larger leaf is wrong."""
@@ -26,10 +26,9 @@ class Errors:
     Attributes:
         hand: The rule's gradient.
         trusted: The true one, with NaN where it was not measured. A survey's is on the host.
-        off: The entries that are wrong, or None if the error is spread over all of them.
+        off: The entries that are beyond their room, if there is one for each.
         x: The leaf itself.
         unit: What turns the last axis into a complex number, in the user's convention, or 0.
-        share: The length of the error over that of the true gradient.
         index: The worst entry.
         worst: The rule's number and the true one there.
         room: How far apart they may be, if only a survey has found that entry.
@@ -40,7 +39,6 @@ class Errors:
     off: Array | None
     x: Array
     unit: complex
-    share: float
     index: tuple[int, ...]
     worst: tuple[complex, complex]
     room: float = math.nan
@@ -55,14 +53,29 @@ class Errors:
             ..., 1
         ]
 
-    def wrong(self) -> Vector | None:
-        """Which entries of the leaf are wrong."""
-        return None if self.off is None else self._of_entries(NUMPY.take(self.off))
+    @cached_property
+    def gaps(self) -> Vector:
+        """How far each entry is off: NaN if that is unknown, and infinitely if it is not finite."""
+        hand, trusted = self.gradients
+        with np.errstate(all="ignore"):
+            gaps = np.where(np.isfinite(hand), np.abs(hand - trusted), np.inf)
+        return np.where(hand == trusted, 0, gaps)
 
-    def measured(self) -> Vector:
-        """At which of them the truth is known."""
-        on = adapter_of(self.trusted)
-        return self._of_entries(on.to_host(on.compute(_is_known, self.trusted)))
+    @cached_property
+    def wrong(self) -> Vector | None:
+        """Which entries of the leaf are wrong, or None if the error is spread over all of them."""
+        if self.off is None:
+            return None
+        off, lost = NUMPY.take(self.off), np.isinf(self.gaps)
+        off = np.asarray(off.any(-1) if self.unit else off)
+        if lost.any():
+            return np.asarray(off | lost)
+        return off if _length(self.gaps[off]) >= MOST * _length(self.gaps) else None
+
+    @property
+    def share(self) -> float:
+        """The length of the error over that of the true gradient."""
+        return ratio(_length(self.gaps), _length(np.abs(self.gradients[1])))
 
     def values(self) -> Vector | None:
         """The leaf, if it is real."""
@@ -73,23 +86,11 @@ class Errors:
         parts = [getattr(self, field.name) for field in fields(self)]
         return Errors, tuple(NUMPY.take(a) if adapter_of(a) is not NUMPY else a for a in parts)
 
-    def _of_entries(self, marks: Vector) -> Vector:
-        return np.asarray(marks.any(-1) if self.unit else marks)
-
 
 def errors_of(
     site: Site, leaf: Leaf, hand: Array, trusted: Array, off: Array | None, place: int
 ) -> Errors:
     """The errors of a leaf at a site. `place` is that of the worst one."""
-    on, share = site.on, math.nan
-    if adapter_of(trusted) is on:
-        gaps = on.compute(difference, hand, trusted)
-        whole, is_finite = size(on, [gaps]).length, count_of(on, "isfinite", [hand]) == leaf.size
-        share = ratio(whole, size(on, [trusted]).length)
-        if off is not None and not is_finite:
-            off = on.compute(_or_not_finite, off, hand, trusted)
-        elif off is not None and size(on, times(on, [gaps], [off])).length < MOST * whole:
-            off = None
     unit = (1j if is_tensor(leaf.like) else -1j) if leaf.is_complex else 0
 
     def entry(array: Array) -> complex:
@@ -100,8 +101,9 @@ def errors_of(
         return complex(real, unit.imag * imaginary)
 
     index = leaf.index(leaf.span.start + place)
-    (x,) = times(on, [site.x[leaf.number]], 1.0)  # the user's own array may change later
-    return Errors(hand, trusted, off, x, unit, share, index, (entry(hand), entry(trusted)))
+    x = site.x[leaf.number]
+    x = x.clone() if is_tensor(x) else x  # the user's own tensor may change later
+    return Errors(hand, trusted, off, x, unit, index, (entry(hand), entry(trusted)))
 
 
 def _on_host(array: Array) -> Vector:
@@ -109,9 +111,6 @@ def _on_host(array: Array) -> Vector:
     return values if values.itemsize >= 4 else values.astype(np.float32)
 
 
-def _or_not_finite(on: Adapter, off: Array, hand: Array, trusted: Array) -> Array:
-    return off | ~(on.xp.isfinite(hand) | (on.working(hand) == trusted))
-
-
-def _is_known(on: Adapter, trusted: Array) -> Array:
-    return ~on.xp.isnan(trusted)
+def _length(sizes: Vector) -> float:
+    """Of those that are finite."""
+    return length(sizes[np.isfinite(sizes)])

@@ -84,11 +84,8 @@ def _draw_one(row: Row, panel: Any) -> None:
 def _errors(row: Row) -> Vector:
     """How far each entry is off: 0 if it is right, NaN if that is unknown, or else infinitely."""
     assert row.errors
-    (hand, trusted), wrong = row.errors.gradients, row.errors.wrong()
-    with np.errstate(all="ignore"):
-        errors = np.abs(hand - trusted)
-        errors = errors if wrong is None else errors * wrong
-    return np.where(np.isfinite(hand), errors, np.inf)
+    gaps, wrong = row.errors.gaps, row.errors.wrong
+    return gaps if wrong is None else np.where(wrong | np.isnan(gaps), gaps, 0)
 
 
 def _sides(shape: tuple[int, ...]) -> tuple[Side, Side]:

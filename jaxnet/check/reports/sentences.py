@@ -123,7 +123,7 @@ def _worst(row: Row) -> str:
 
 
 def _extent(errors: Errors, leaf: str) -> str:
-    wrong, measured = errors.wrong(), errors.measured()
+    wrong, measured = errors.wrong, ~np.isnan(errors.gaps)
     if measured.size == 1:
         return ""
     if wrong is None or not wrong.any():
