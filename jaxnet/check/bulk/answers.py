@@ -138,11 +138,8 @@ def of_differences(
 def _suspect(
     gradients: Gradients, leaf: Leaf, hand: Array, place: int, slope: float, *whole: Array | None
 ) -> Suspect:
-    site = (
-        gradients.as_run
-        if hand.dtype == gradients.as_run.x[leaf.number].dtype
-        else gradients.formula
-    )
+    is_as_run = hand.dtype == gradients.as_run.x[leaf.number].dtype
+    site = gradients.as_run if is_as_run else gradients.formula
     dy = gradients.cotangent.values
     return Suspect(site, gradients.wide, leaf, dy, hand, place, slope, *whole)
 

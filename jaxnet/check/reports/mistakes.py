@@ -1,4 +1,4 @@
-"""The mistakes of a first course. Each is named only if undoing it gives the true gradient."""
+"""The mistakes of a first course. Each is named only if an experiment bears it out."""
 
 import math
 from collections.abc import Iterator

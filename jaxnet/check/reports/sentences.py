@@ -116,9 +116,8 @@ def _worst(row: Row) -> str:
     gives = f"{f'For {dy}, it' if dy else 'It'} gives {_number(hand, digits)}"
     where = f" at {row.leaf}{list(row.index)}" if row.index else ""
     truth = "in ordinary use it gives" if row.use else "the true value is"
-    value = (
-        "about 0" if 0 < abs(true) < NEGLIGIBLE * abs(hand) < math.inf else _number(true, digits)
-    )
+    is_nothing = 0 < abs(true) < NEGLIGIBLE * abs(hand) < math.inf
+    value = "about 0" if is_nothing else _number(true, digits)
     return gives + where + f", but {truth} {value}" * (not np.isnan(true))
 
 
@@ -163,9 +162,8 @@ def _passed(rows: Sequence[Row]) -> list[Line]:
     if not (rows := list(filter(_is_measured, rows))):
         return []
     rules = list(dict.fromkeys(map(_rule, rows)))
-    what = (
-        f"{len(rows)} gradients of {listed(rules) if len(rules) < TOLD else f'{len(rules)} rules'}"
-    )
+    names = listed(rules) if len(rules) < TOLD else f"{len(rules)} rules"
+    what = f"{len(rows)} gradients of {names}"
     if len(rules) == 1 and len(rows) <= TOLD:
         what = f"the gradient{'s' * (len(rows) > 1)} of {_leaves(rows)}"
     return [Line("ok:", f"{what} {_accuracy(rows)}.")]
@@ -225,10 +223,8 @@ def _sentence(text: str) -> str:
 
 def _wrapped(line: Line) -> tuple[str, str]:
     """The label, and the rest within the width. Code breaks only where Python allows it."""
-    text, indent = (
-        printable(line.text),
-        " " * (4 if line.label.startswith("  ") or line.is_code else 2),
-    )
+    text = printable(line.text)
+    indent = " " * (4 if line.label.startswith("  ") or line.is_code else 2)
     if line.is_code:
         parts = [line.label + " "]
         for piece in re.findall(r"""(?:'[^']*'|"[^"]*"|[^ ])+ ?""", text):
@@ -240,9 +236,8 @@ def _wrapped(line: Line) -> tuple[str, str]:
         parts = textwrap.wrap(
             f"{line.label} {text}", WIDTH, subsequent_indent=indent, break_on_hyphens=False
         )
-    return line.label * bool(text), "\n".join(map(str.rstrip, parts)).replace("\xa0", " ")[
-        len(line.label) :
-    ]
+    whole = "\n".join(map(str.rstrip, parts)).replace("\xa0", " ")
+    return line.label * bool(text), whole[len(line.label) :]
 
 
 _COTANGENTS = {
