@@ -16,7 +16,7 @@ from jaxnet.check.access.pullbacks import (
     reverse_mode,
     scalar_function,
 )
-from jaxnet.check.access.tensors import has_tensors
+from jaxnet.check.access.tensors import has_tensors, private
 from jaxnet.check.attempts import Refusal, public
 from jaxnet.check.engine import check
 from jaxnet.check.reports.report import Report, conclude
@@ -52,14 +52,14 @@ def check_grad(
     floats, others = partition(params)
 
     def gradient(floats: Tree, _: Tree) -> list[Any]:
-        params = combine(floats, others)
+        params = combine(floats, private(others))
         return gradients_for("grad_f(params)", grad_f(params), params)
 
     trusted = reference and scalar_function(reference, others)
-    subject = of_gradient(scalar_function(f, others), gradient, trusted)
-    floats = as_called(subject.function, floats)
+    called = as_called(f, scalar_function(f, others), floats)
+    subject = of_gradient(called.function, called.rule(gradient), trusted)
     subject = replace(subject, source=source_of(grad_f))
-    rows = check(title_of(grad_f, f), subject, floats, None, seed, rtol=rtol)
+    rows = check(title_of(grad_f, f), subject, called.floats, None, seed, rtol=rtol)
     (root,) = parameter_names(f, 1)
     return conclude(
         _labelled(rows, lambda path: (root + keystr(path), "params" + keystr(path)), inexact),

@@ -103,8 +103,8 @@ def _prepared(f: Callable[[Tree], Any], params: Tree) -> tuple[Function, Tree]:
     if not leaves or any(map(np.iscomplexobj, leaves)):
         came = "complex numbers" if leaves else "no floats"
         raise TypeError(f"params holds {came}, expected real floats")
-    function = scalar_function(f, others)
-    return function, as_called(function, floats)
+    called = as_called(f, scalar_function(f, others), floats)
+    return called.function, called.floats
 
 
 def _progress(floats: Tree) -> AbstractContextManager[Callable[..., None]]:

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,6 +12,11 @@ import jax
 from jax.tree_util import SequenceKey, keystr
 
 from jaxnet.core.programs.names import LIBRARIES, one_of
+
+
+def is_module(item: object) -> bool:
+    """Whether this is a `torch.nn.Module`."""
+    return "torch" in sys.modules and isinstance(item, sys.modules["torch"].nn.Module)
 
 
 def name_of(f: Callable[..., Any]) -> str:

@@ -214,6 +214,11 @@ def is_tensor(leaf: object) -> bool:
     return "torch" in sys.modules and isinstance(leaf, _torch().Tensor)
 
 
+def is_dense(array: Array) -> bool:
+    """Whether it is neither a sparse nor a nested tensor."""
+    return not is_tensor(array) or (array.layout == _torch().strided and not array.is_nested)
+
+
 def is_float(leaf: Any) -> bool:
     """Whether a leaf of any kind holds real or complex floats."""
     return leaf.is_floating_point() or leaf.is_complex() if is_tensor(leaf) else is_inexact(leaf)

@@ -131,7 +131,8 @@ def widened(tree: Tree, floor: Any = np.float64) -> Tree:
         on = adapter_of(leaf)
         dtype = at_least(on.dtype(leaf), floor)
         if not is_slight(leaf):
-            return on.cast(leaf, dtype)
+            with users_code():  # its device may have no such dtype, as Apple's have no float64
+                return on.cast(leaf, dtype)
         array = np.asarray(leaf).astype(dtype)
         if not isinstance(leaf, jax.Array):
             return array

@@ -1,7 +1,7 @@
 """A bare `forward` and `backward(dy, *args)`, on arrays or on tensors."""
 
-from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
@@ -30,21 +30,36 @@ def of_pair(
     reference: Callable[..., Tree] | None,
 ) -> Task:
     """What there is to check of a pair."""
+    guard: Callable[[], AbstractContextManager[Any]] = nullcontext
+    if tensors.has_tensors(args):
+        from jaxnet.check.pytorch.pairs import guard_for
+
+        guard = guard_for([forward, backward, reference], args)
     floats, others = partition(tensors.detached(args), is_float)
     pair = _Pair(forward, backward, floats, others, parameter_names(forward, len(args)))
 
     def on_floats(f: Callable[..., Tree]) -> Function:
-        return lambda floats, _: pair.copied(f(*combine(pair.private(floats), others)))
+        def function(floats: Tree, _: Tree) -> Tree:
+            args = combine(pair.private(floats), tensors.private(others))
+            with guard():
+                return pair.copied(f(*args))
+
+        return function
+
+    @contextmanager
+    def session(floats: Tree, _: Tree) -> Iterator[_Session]:
+        with guard():
+            yield _Session(pair, floats)
 
     def pullback(floats: Tree, _: Tree, cotangents: Arrays) -> Arrays:
-        session = _Session(pair, floats)
-        session.forward().backward(cotangents)
-        return session.gradients()
+        with session(floats, None) as opened:
+            opened.forward().backward(cotangents)
+            return opened.gradients()
 
-    caller = Caller(lambda floats, _: nullcontext(_Session(pair, floats)), HABITS)
-    trusted = reference and on_floats(reference)
-    subject = Subject(on_floats(forward), pullback, trusted, names=pair.names, caller=caller)
-    return Task(subject, as_called(subject.function, floats), None).but(source=source_of(backward))
+    called = as_called(forward, on_floats(forward), floats)
+    subject = Subject(called.function, called.rule(pullback), reference and on_floats(reference))
+    task = Task(subject, called.floats, None)
+    return task.but(names=pair.names, caller=Caller(session, HABITS), source=source_of(backward))
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +81,8 @@ class _Pair:
         """Arguments that are laid out like the user's, and may be changed in place."""
         return self.copied(jax.tree.map(_in_order_of, floats, self.like), self.like)
 
-    def gradients(self, dy: Tree, floats: Tree) -> Arrays:
-        args = combine(floats, self.others)
+    def gradients(self, dy: Tree, floats: Tree, others: Tree) -> Arrays:
+        args = combine(floats, others)
         given = self.copied(self.backward(dy, *args))
         is_bare = not isinstance(given, tuple | list) or (len(args) == 1 and len(given) != 1)
         given = (given,) if is_bare else tuple(given)
@@ -91,14 +106,15 @@ class _Session:
 
     def forward(self, frozen: Collection[int] = (), unused: Collection[int] = ()) -> Pass:
         pair, floats = self.pair, self.pair.private(self.floats)
-        args = combine(pair.private(self.floats), pair.others)
+        others = tensors.private(pair.others)  # both passes get the same, as in a program
+        args = combine(pair.private(self.floats), others)
         y = partition(tensors.with_tuples(pair.forward(*args)), is_float)[0]
 
         def own(cotangents: Arrays) -> Arrays:
             return jax.tree.leaves(pair.copied(refill(y, map(_turned, cotangents)), y))
 
         def send(cotangents: Arrays) -> None:
-            self._found.extend(pair.gradients(refill(y, cotangents), floats))
+            self._found.extend(pair.gradients(refill(y, cotangents), floats, others))
 
         paths = jax.tree.leaves_with_path(floats)
         inputs = [Input(label_of(pair.names, path), array, None) for path, array in paths]

@@ -2,10 +2,10 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,14 @@ from jaxnet.check.access.compiled import (
     Function,
     Subject,
     Task,
-    is_narrowed,
     jit_if_faithful,
     plain_cotangent,
     require_few_entries,
 )
 from jaxnet.check.access.sessions import Caller, Habit, Pass
-from jaxnet.check.access.tensors import has_tensors, is_pytorch, opened
-from jaxnet.check.attempts import users_code
+from jaxnet.check.access.tensors import has_tensors, is_pytorch, opened, private
+from jaxnet.check.attempts import Refusal, users_code
+from jaxnet.check.objects import watch_for_changes
 from jaxnet.check.signatures import parameter_names, source_of
 from jaxnet.core.trees import (
     Tree,
@@ -109,7 +109,7 @@ def of_transform(
     (floats, others), names = partition(args), parameter_names(f, len(args))
 
     def on_floats(f: Callable[..., Tree]) -> Function:
-        return lambda floats, _: opened(f(*combine(floats, others)))
+        return lambda floats, _: opened(f(*combine(floats, private(others))))
 
     function, trusted = on_floats(f), reference and on_floats(reference)
     tasks = [Task(mode(function, trusted), on_device(floats), None)]
@@ -161,7 +161,7 @@ def scalar_function(f: Callable[[Tree], Any], others: Tree) -> Function:
     """`f` on the float leaves of its argument, held to returning one real number."""
 
     def function(floats: Tree, _: Tree) -> Any:
-        value = f(combine(floats, others))
+        value = f(combine(floats, private(others)))
         if isinstance(value, tuple | list | dict) or np.shape(value) or np.iscomplexobj(value):
             came = jax.tree.map(lambda a: f"{jnp.result_type(a)}{list(np.shape(a))}", value)
             raise ValueError(f"f returned {came}, expected a real scalar; check_vjp takes others")
@@ -170,17 +170,42 @@ def scalar_function(f: Callable[[Tree], Any], others: Tree) -> Function:
     return function
 
 
-def as_called(function: Function, floats: Tree) -> Tree:
-    """The arguments in the dtypes that the function computes in: JAX's, unless it is NumPy code."""
+class AsCalled(NamedTuple):
+    """How to call a function that may be NumPy code, which could store any tracer that it got.
+
+    Attributes:
+        floats: The arguments: JAX's arrays, unless it is NumPy code or cannot be traced.
+        function: The function. If it is NumPy code with any state, it refuses to be traced.
+        is_numpy: Whether it gives NumPy's results for NumPy's arguments.
+    """
+
+    floats: Tree
+    function: Function
+    is_numpy: bool = False
+
+    def rule(self, rule: Callable[..., Tree]) -> Callable[..., Tree]:
+        """A rule for the function. That of NumPy code is never traced."""
+        return _on_numpy(rule) if self.is_numpy else rule
+
+
+def as_called(f: Callable[..., Tree], function: Function, floats: Tree) -> AsCalled:
+    """How to call `function`, which is the user's `f` on its float leaves."""
     if has_tensors(floats):
-        return floats
+        return AsCalled(floats, function)
+    if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(floats)):
+        has_changed = watch_for_changes(f)
+        with suppress(Refusal), users_code(), np.errstate(all="ignore"):  # JAX code may refuse them
+            outputs = jax.tree.leaves(function(private(floats), None))
+            if not any(isinstance(y, jax.Array) for y in outputs):
+                # Operators and methods alone, as in (w**2).sum(), can be traced for autodiff.
+                return AsCalled(floats, _on_numpy(function) if has_changed() else function, True)
     arrays = on_device(floats)
-    if jit_if_faithful(function, arrays, None)[1] is None:
-        return floats
-    # Operators and methods alone, as in (w**2).sum(), suit both.
-    with users_code():
-        outputs = jax.tree.leaves(function(floats, None)) if is_narrowed(floats) else ()
-    return floats if outputs and not any(isinstance(y, jax.Array) for y in outputs) else arrays
+    return AsCalled(arrays if jit_if_faithful(function, arrays, None)[1] else floats, function)
+
+
+def _on_numpy(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """NumPy refuses a tracer before the function gets it."""
+    return lambda floats, *rest: function(jax.tree.map(np.array, floats), *rest)
 
 
 def _float_outputs(function: Function, floats: Tree, fixed: Tree) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from jaxnet.check.access.adapters import Array, Arrays, adapter_of, is_float, is_tensor, size_of
+from jaxnet.check.access.adapters import Array, Arrays, adapter_of, is_dense, is_float, size_of
 from jaxnet.core.trees import Tree
 
 
@@ -99,8 +99,7 @@ def rolled(array: Array) -> Array:
     A symmetric matrix stays symmetric, an index within its range, and a sorted vector as it is.
     """
     xp = adapter_of(array).xp
-    is_dense = not is_tensor(array) or str(array.layout) == "torch.strided"
-    if not (array.ndim and is_dense and size_of(array)):
+    if not (array.ndim and is_dense(array) and size_of(array)):
         return array
     if array.ndim == 1 and bool(xp.all(array.real[1:] >= array.real[:-1])):
         return array

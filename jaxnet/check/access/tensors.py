@@ -6,9 +6,10 @@ from types import ModuleType
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxnet.check.access.adapters import is_float, is_tensor
-from jaxnet.check.signatures import closed_over
+from jaxnet.check.signatures import closed_over, is_module
 from jaxnet.core.trees import Tree, is_array, is_inexact, partition
 
 ALIGNMENT = 64
@@ -21,11 +22,6 @@ DEEPEST = 4
 def has_tensors(tree: Tree) -> bool:
     """Whether any leaf is a tensor."""
     return any(map(is_tensor, jax.tree.leaves(tree)))
-
-
-def is_module(item: object) -> bool:
-    """Whether this is a `torch.nn.Module`."""
-    return "torch" in sys.modules and isinstance(item, sys.modules["torch"].nn.Module)
 
 
 def is_pytorch(f: Callable[..., Any], args: tuple[Tree, ...]) -> bool:
@@ -76,6 +72,17 @@ def copied(tree: Tree, like: Tree = None) -> Tree:
     return jax.tree.map(copy, tree, tree if like is None else like)
 
 
+def private(tree: Tree) -> Tree:
+    """The tree with a copy of each NumPy array and tensor, for code that may write to them."""
+
+    def copy(leaf: Any) -> Any:
+        if is_tensor(leaf):
+            return copy_like(leaf, leaf)
+        return leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf
+
+    return jax.tree.map(copy, tree)
+
+
 def with_tuples(tree: Tree, kind: type = tuple) -> Tree:
     """The tree with plain tuples for PyTorch's own, which JAX does not open or cannot refill."""
 
@@ -89,8 +96,13 @@ def detached(tree: Tree) -> Tree:
     """The tree with its tensors outside the graph. They share their memory with the user's."""
 
     def detach(tensor: Any) -> Any:
-        if is_float(tensor) and tensor.layout != sys.modules["torch"].strided:
-            raise TypeError(f"a tensor has the layout {tensor.layout}, expected a dense one")
+        is_sparse = is_float(tensor) and tensor.layout != sys.modules["torch"].strided
+        if is_sparse or tensor.is_nested:
+            came = "is nested" if tensor.is_nested else f"has the layout {tensor.layout}"
+            raise TypeError(
+                f"a tensor {came}, expected a dense one; check_vjp and search also take sparse "
+                "floats, and nested ones with the layout torch.jagged"
+            )
         return tensor.detach()
 
     return jax.tree.map(lambda leaf: detach(leaf) if is_tensor(leaf) else leaf, tree)

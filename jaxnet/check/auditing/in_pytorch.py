@@ -10,16 +10,17 @@ import torch
 
 from jaxnet.check.access.adapters import TORCH, is_float, is_tensor
 from jaxnet.check.access.tensors import copy_like, detached
-from jaxnet.check.attempts import Refusal, users_code
+from jaxnet.check.attempts import Refusal, undoing, users_code
 from jaxnet.check.auditing.rules import Check, Found, Rule
-from jaxnet.check.pytorch.calls import Call, uncompiled
+from jaxnet.check.pytorch.calls import Call
 from jaxnet.check.pytorch.first import (
-    cotangents_for,
     first_call,
     rows_for_upstream,
     say_what_is_left_out,
 )
-from jaxnet.check.pytorch.loans import Tensor
+from jaxnet.check.pytorch.graphs import Tensor
+from jaxnet.check.pytorch.loans import Loan
+from jaxnet.check.pytorch.observation import cotangents_for
 from jaxnet.check.pytorch.recording import Recorder, Seen
 from jaxnet.check.pytorch.subjects import tasks_for
 from jaxnet.check.reports.row import Row
@@ -42,6 +43,10 @@ _TRANSFORMED = (
     "the rule was not checked, since it is called under a transformation of torch.func. Call "
     "check_vjp on it"
 )
+_UNRECORDED = (
+    "the rule is in the graph, but its call could not be recorded, as happens in another thread or "
+    "in C++. Call check_vjp on it, or on the whole function"
+)
 _ONLY_TOGETHER = (
     "it fails alone, yet the program's gradient is right as a whole. Its calls may work only "
     "together, as those of a reversible network do, or its share may be too small to show"
@@ -52,29 +57,34 @@ def find(f: Callable[..., Tree], args: tuple[Tree, ...], seed: int) -> Found:
     """The rules between `f(*args)` and every argument and weight that requires a gradient."""
     first = first_call(f, args, seed, differentiates=False)
     say_what_is_left_out(first)
-    program = _Program(first.call, seed)
-    seen = program.record()
+    seen, unrecorded = _record(first.call, seed)
+    program = _Program(first.call, seed, seen.loan)
     rows = [Row("inconclusive", name, hint=_TRANSFORMED) for name in seen.transformed]
-    names = [call.name for call in seen.calls] + seen.transformed
+    rows += [Row("inconclusive", name, hint=_UNRECORDED) for name in unrecorded]
+    names = [call.name for call in seen.calls] + seen.transformed + unrecorded
     return Found(_rules(seen.calls, program), names, rows + rows_for_upstream(first, "audit"))
+
+
+def _record(call: Call, seed: int, values: Sequence[Tensor] = ()) -> tuple[Recorder, list[str]]:
+    """Every call of a rule in a forward and a backward pass, and the rules that it missed."""
+    names = {id(slot.tensor): slot.name for slot in call.slots if slot.is_lent}
+    with call.session(values, eager=True) as session, users_code():
+        with undoing() as undo:
+            (recorder := Recorder(session.loan, names)).start(undo)
+            once = session.forward()
+            unrecorded = recorder.unrecorded(once.outputs, call.upstream)
+            once.send(cotangents_for(once.outputs, seed))
+        session.rewind()  # a kernel may have written over the leaves that the calls keep
+    return recorder, unrecorded
 
 
 @dataclass(frozen=True, eq=False)
 class _Program:
     call: Call
     seed: int
+    loan: Loan
     _whole: list[Row] = field(default_factory=list)
     _neighbours: list[list[Seen]] = field(default_factory=list)
-
-    def record(self, values: Sequence[Tensor] = ()) -> Recorder:
-        """Every call of a rule, in one forward and one backward pass."""
-        with self.call.session(values) as session, users_code(), uncompiled():
-            recorder = Recorder({id(s.tensor): s.name for s in self.call.slots if s.is_lent})
-            with recorder.watching():
-                once = session.forward()
-                once.send(cotangents_for(once.outputs, self.seed))
-            session.rewind()  # a kernel may have written over the leaves that the calls keep
-        return recorder
 
     def is_right(self, check: Check) -> bool:
         """Whether its gradient is sharply right as a whole, if it is small enough to ask."""
@@ -95,9 +105,10 @@ class _Program:
             return torch.where(x == 0, drawn / 10, x * (0.9 + drawn / 10)).to(x.dtype)
 
         while len(self._neighbours) < NEIGHBOURS:
-            self._neighbours.append(
-                self.record([moved(slot.tensor) for slot in self.call.slots]).calls
+            seen, _ = _record(
+                self.call, self.seed, [moved(slot.tensor) for slot in self.call.slots]
             )
+            self._neighbours.append(seen.calls)
         return self._neighbours
 
 
@@ -116,8 +127,9 @@ class _Rule:
         return [a.detach() for a in call.live] or [np.zeros(1)]
 
     def alone(self, call: Seen, check: Check) -> list[Row]:
+        seed, originals = self.program.seed, self.program.loan.originals
         tasks = tasks_for(
-            call.function, call.args, None, self.program.seed, order=call.order, is_replay=True
+            call.function, call.args, None, seed, order=call.order, originals=originals
         )
         named = [
             task.but(names=call.labels, caller=caller and caller._replace(is_guarded=True))

@@ -46,11 +46,10 @@ class Ordinary:
         site = self.site
         return site.eps if site.compiled.function.jaxpr else precision.measured(site)
 
-    def faults(self, task: Task, rows: list[Row]) -> list[Row]:
-        """Those of a task's wrong rows that the dtype does not explain."""
+    def is_at_fault(self, task: Task, rows: list[Row]) -> bool:
+        """Whether the dtype fails to explain any of a task's wrong rows."""
         site = site_as_run(*task)
-        fair = [row for row in rows if self._matters(row, task, site)]
-        return fair if fair and self._is_stable(site) else []
+        return any(self._matters(row, task, site) for row in rows) and self._is_stable(site)
 
     def _is_stable(self, site: Site) -> bool:
         if self.eps > SINGLE:

@@ -8,16 +8,16 @@ from typing import Any
 
 import jax
 
-from jaxnet.check.access.adapters import is_tensor
+from jaxnet.check.access.adapters import is_dense, is_tensor
 from jaxnet.check.access.compiled import Subject, Task
 from jaxnet.check.access.pairs import of_pair
 from jaxnet.check.access.pullbacks import forward_mode, of_transform, reverse_mode
-from jaxnet.check.access.tensors import is_module, is_pytorch
+from jaxnet.check.access.tensors import is_pytorch
 from jaxnet.check.functions import check_jvp, check_rule, check_vjp
 from jaxnet.check.hunting.target import Settings, Target, varies
 from jaxnet.check.networks import check_layer, check_objective, objective_subject, training_mode
 from jaxnet.check.reports.report import Report
-from jaxnet.check.signatures import closed_over, name_of, parameter_names
+from jaxnet.check.signatures import closed_over, is_module, name_of, parameter_names
 from jaxnet.core.autodiff import custom_vjp
 from jaxnet.core.layer import Layer
 from jaxnet.core.trees import Tree, on_device, partition
@@ -62,10 +62,13 @@ def of_function(
 
 
 def _varying_tensors(f: Any) -> Callable[[Any], bool]:
-    """A Python number is an option. A module's weight stays, since it knows that very tensor."""
+    """A Python number is an option. A module's weight stays, since it knows that very tensor.
+
+    So does a sparse or a jagged tensor, which has no other values of the same kind to draw.
+    """
     modules = filter(is_module, [f, *closed_over(f).values()])
     weights = {id(weight) for module in modules for weight in module.parameters()}
-    return lambda leaf: is_tensor(leaf) and id(leaf) not in weights
+    return lambda leaf: is_tensor(leaf) and is_dense(leaf) and id(leaf) not in weights
 
 
 def of_bare_pair(

@@ -11,14 +11,13 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import keystr
 
 from jaxnet.check.access.adapters import NUMPY, TORCH, is_float, is_tensor
 from jaxnet.check.access.compiled import Subject, Task
 from jaxnet.check.access.site import site_as_run, site_in
 from jaxnet.check.access.sizes import size
 from jaxnet.check.access.tensors import copied, has_tensors
-from jaxnet.check.attempts import Refusal, optional, profiled, skip, users_code
+from jaxnet.check.attempts import Refusal, optional, profile, skip, users_code
 from jaxnet.check.engine import check
 from jaxnet.check.hunting.fairness import Ordinary
 from jaxnet.check.hunting.screen import Screen
@@ -27,6 +26,7 @@ from jaxnet.check.hunting.values import Arrays
 from jaxnet.check.programs import jaxprs
 from jaxnet.check.programs.running import afresh, fresh_jaxpr
 from jaxnet.check.reports.report import Report
+from jaxnet.check.signatures import label_of
 from jaxnet.check.uses.table import nan_in_new_memory, uncleared_memory
 from jaxnet.check.verdicts import values
 from jaxnet.core.programs.primitives import Jaxpr
@@ -98,7 +98,6 @@ class Target:
     varies: Callable[[Any], bool] = varies
     _subjects: dict[Hashable, Subject] = field(default_factory=dict, init=False)
     _screens: dict[Any, Screen] = field(default_factory=dict, init=False)
-    _ordinaries: list[Ordinary] = field(default_factory=list, init=False)
     _lengths: list[int] = field(default_factory=list, init=False)
     _accepted: dict[Shapes, bool] = field(default_factory=dict, init=False)
 
@@ -120,9 +119,7 @@ class Target:
     def labels(self) -> list[str]:
         """The name of each array."""
         found = jax.tree.leaves_with_path(self.args)
-        return [
-            self.names[path[0].idx] + keystr(path[1:]) for path, leaf in found if self.varies(leaf)
-        ]
+        return [label_of(self.names, path) for path, leaf in found if self.varies(leaf)]
 
     def arguments(self, arrays: Arrays) -> tuple[Tree, ...]:
         """The arguments with other arrays, each of the kind that the user gave."""
@@ -211,7 +208,8 @@ class Target:
                 with self._dirty_memory():
                     rows += check("", *task, seed, rtol=rtol, explain=False, hasty=self.is_kernel)
                 if wrong := [row for row in rows if row.verdict == "wrong"]:
-                    is_fair = arrays is self.example or self._ordinary(number).faults(task, wrong)
+                    is_fair = arrays is self.example
+                    is_fair = is_fair or self._ordinary(number).is_at_fault(task, wrong)
                     return "wrong" if is_fair else "unfair"
         except Refusal as refusal:
             skip("a verdict at some points", refusal)
@@ -251,8 +249,8 @@ class Target:
 
         subject, floats, fixed = self._tasks(self.example)[0]
         call = partial(fresh_jaxpr, subject.function) if self.programs else subject.function
-        with optional("a look at the function's code"), afresh(), profiled(look):
-            call(floats, fixed)
+        with optional("a look at the function's code"), afresh():
+            profile(look, partial(call, floats, fixed))
         return Glimpse(integers, packages)
 
     @property
@@ -276,9 +274,11 @@ class Target:
             return True
         return False
 
+    @cached_property
+    def _ordinaries(self) -> list[Ordinary]:
+        return list(map(Ordinary, self._tasks(self.example)))
+
     def _ordinary(self, number: int) -> Ordinary:
-        if not self._ordinaries:
-            self._ordinaries.extend(map(Ordinary, self._tasks(self.example)))
         return self._ordinaries[min(number, len(self._ordinaries) - 1)]
 
     def _tasks(self, arrays: Arrays) -> list[Task]:

@@ -15,18 +15,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxnet.check.access.adapters import is_float, is_tensor
-from jaxnet.check.attempts import users_code
-from jaxnet.check.pytorch import loans
-from jaxnet.check.pytorch.calls import Call, uncompiled
+from jaxnet.check.attempts import undoing, users_code
+from jaxnet.check.pytorch import generators, settings
+from jaxnet.check.pytorch.calls import Call
 from jaxnet.check.pytorch.first import (
-    cotangents_for,
     first_call,
     rows_for_upstream,
     say_what_is_left_out,
 )
+from jaxnet.check.pytorch.graphs import Tensor, tensors_in
 from jaxnet.check.pytorch.lines import current_line
-from jaxnet.check.pytorch.loans import Tensor
-from jaxnet.check.pytorch.spy import tensors_in
+from jaxnet.check.pytorch.observation import cotangents_for
 from jaxnet.check.reports.cures import Birthplace, Births, row_for
 from jaxnet.check.reports.row import Row
 from jaxnet.check.signatures import name_of
@@ -39,6 +38,7 @@ MENDED = 0.5
 FOLLOWED = 8
 """Of the births that meet in one operator, the earliest so many are told apart."""
 
+_DRAWS = torch.Tag.nondeterministic_seeded
 _SELECTIONS = "where", "masked_fill", "index", "masked_select"
 
 
@@ -64,22 +64,17 @@ def births(f: Callable[..., Tree], args: tuple[Tree, ...], seed: int) -> Births:
 
 
 def _rows(call: Call, seed: int, in_gradient: bool) -> list[Row]:
-    with call.session() as session, users_code(), uncompiled():
-        tracer = _Tracer(
-            {_memory(a): s.name for s, a in zip(call.slots, session.tensors, strict=True)}
-        )
-        with torch.autograd.set_multithreading_enabled(False):
-            with tracer:
-                once = session.forward()
-            tracer.claim_last_node()
-            shown = {n for y in once.outputs for n in tracer.numbers(y, ~y.isfinite())}
-            blamed = {n for y in once.outputs for n in tracer.numbers(y, y.isnan())}
-            if in_gradient:
-                dy = cotangents_for(once.outputs, seed, masked=False)
-                with tracer:
-                    once.send(dy)
-                found = [a.grad.to_dense() for a in session.tensors if a.grad is not None]
-                blamed = {n for g in found for n in tracer.numbers(g, ~g.isfinite())}
+    with call.session(eager=True) as session, users_code(), undoing() as undo:
+        names = {_memory(a): s.name for s, a in zip(call.slots, session.tensors, strict=True)}
+        tracer = _Tracer(names)
+        settings.keep_backward_in_thread(undo)
+        once = tracer.follow(session.forward)
+        shown = {n for y in once.outputs for n in tracer.numbers(y, ~y.isfinite())}
+        blamed = {n for y in once.outputs for n in tracer.numbers(y, y.isnan())}
+        if in_gradient:
+            tracer.follow(partial(once.send, cotangents_for(once.outputs, seed, masked=False)))
+            found = [a.grad.to_dense() for a in session.tensors if a.grad is not None]
+            blamed = {n for g in found for n in tracer.numbers(g, ~g.isfinite())}
     rows: dict[str, Row] = {}
     # Entries cannot be followed through a sparse gradient, so then any birth may be to blame.
     for number in sorted(blamed or tracer.births, key=lambda n: (tracer.births[n].step.number, n)):
@@ -137,8 +132,16 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         self._unclaimed: list[tuple[_Step, Tensor]] = []
         self._node: tuple[_Step, Tensor | None] | None = None
 
+    def follow(self, run: Callable[[], Any]) -> Any:
+        """The result of a pass, whose operators are followed."""
+        with undoing() as undo:
+            settings.enter_mode(undo, self)
+            result = run()
+        self._claim_last_node()
+        return result
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.claim_last_node()
+        self._claim_last_node()
         kwargs, name = kwargs or {}, func.overloadpacket.__name__.strip("_")
         name = "tensor" if name == "lift_fresh" else name  # one that is made from NumPy or a list
         inputs = list(filter(_is_followed, tensors_in([args, list(kwargs.values())])))
@@ -148,7 +151,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         # An operator that works in place is shown, and run again, with what it got.
         got = jax.tree.map(_copy, (args, kwargs)) if _writes(func) else (args, kwargs)
         marks = {id(a): self._marks(a) for a in bad}
-        random = loans.random_state()
+        random = generators.random_state()
         result = func(*args, **kwargs)
         for y in filter(_is_followed, tensors_in(result)):
             step = _Step(len(self._steps), name, current_line(), got[0], y.detach())
@@ -166,7 +169,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
                 self._follow(step._replace(result=y.detach().clone()), y, rerun, marks, bad)
         return result
 
-    def claim_last_node(self) -> None:
+    def _claim_last_node(self) -> None:
         """Autograd has now given the last results their nodes, whose work is then theirs."""
         for step, y in self._unclaimed:
             if y.grad_fn is not None:
@@ -260,7 +263,8 @@ def _rerun(
         return torch.where(value.isfinite() | keeps(marks[id(original)]), value, MENDED)
 
     args, kwargs = jax.tree.map(mended, given, got)
-    with loans.Loan(random):
+    with undoing() as undo:
+        generators.hold_random_state(undo, random if _DRAWS in func.tags else [])
         return list(tensors_in(func(*args, **kwargs)))[place]
 
 

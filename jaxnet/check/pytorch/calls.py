@@ -1,9 +1,8 @@
 """Running PyTorch code as training does, on private copies of all that it can change."""
 
-import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,10 +11,19 @@ import torch
 
 from jaxnet.check.access.adapters import is_float, is_tensor
 from jaxnet.check.access.sessions import Input, Pass, rolled
-from jaxnet.check.access.tensors import ALIGNMENT, copy_like, opened, overlaps, reach_of
-from jaxnet.check.pytorch import loans
-from jaxnet.check.pytorch.loans import Loan, Module, RandomState, Tensor
+from jaxnet.check.access.tensors import ALIGNMENT, copy_like, opened, overlaps, private, reach_of
+from jaxnet.check.attempts import Refusal, skip, undoing
+from jaxnet.check.pytorch import loans, settings
+from jaxnet.check.pytorch.compiler import run_eagerly
+from jaxnet.check.pytorch.generators import RandomState, hold_random_state, set_random_state
+from jaxnet.check.pytorch.graphs import Module, Tensor, leaves_behind
+from jaxnet.check.pytorch.loans import Loan
+from jaxnet.check.pytorch.padding import Padding, with_row
+from jaxnet.check.pytorch.processes import refuse_collectives, refuse_distributed
 from jaxnet.check.pytorch.promotion import Promotion
+from jaxnet.check.pytorch.reach import Reach
+from jaxnet.check.pytorch.sparse import dense
+from jaxnet.check.pytorch.substitution import Substitution
 from jaxnet.core.trees import Tree
 
 
@@ -25,7 +33,8 @@ class Slot(NamedTuple):
     Attributes:
         name: What to call it.
         tensor: The user's own.
-        is_lent: Whether the function gets that very object, as for a weight, or else a copy.
+        is_lent: Whether its copy stands in for it by every route, as for a weight, or only as an
+            argument.
         is_argument: Whether it is among the arguments, which come first.
     """
 
@@ -43,22 +52,36 @@ class Call:
         f: The function.
         args: Its arguments.
         slots: The tensors among them, and then its modules' and those that it closes over.
+        reach: All that it may read.
         random: The random state that every call starts from.
         modules: The modules that it calls.
         in_place: Whether it changes arguments in place, which a leaf of the graph forbids.
         narrows: Whether it asks for float32, which it gets as float64 in a widened run.
+        is_compiled: Whether it runs code under `torch.compile`.
+        is_eager: Whether it would, but must do without.
+        is_watched: Whether it may come by a tensor of the user's that has not been rebound.
+        constants: The `id` of each large tensor that it only reads.
+        unread: The names of the weights that it can reach and did not read at first, by `id`.
         upstream: If it reads tensors from a graph that the user made before, the `id` of each leaf
             of that graph. No backward pass may go there.
+        paddings: The frozen rows of embeddings, by the `id` of the table.
     """
 
     f: Callable[..., Tree]
     args: tuple[Tree, ...]
     slots: Sequence[Slot]
-    random: RandomState
+    reach: Reach
+    random: RandomState = ()
     modules: Sequence[Module] = ()
     in_place: bool = False
     narrows: bool = False
+    is_compiled: bool = False
+    is_eager: bool = False
+    is_watched: bool = False
+    constants: Collection[int] = ()
+    unread: Mapping[int, str] = field(default_factory=dict)
     upstream: Collection[int] = ()
+    paddings: Mapping[int, Padding] = field(default_factory=dict)
 
     @cached_property
     def flat_args(self) -> tuple[list[Any], Any]:
@@ -66,20 +89,62 @@ class Call:
 
     @contextmanager
     def session(
-        self, values: Sequence[Tensor] = (), leaves: Sequence[int] = (), kept: Sequence[bool] = ()
+        self,
+        values: Sequence[Tensor] = (),
+        leaves: Sequence[int] = (),
+        kept: Sequence[bool] = (),
+        eager: bool = False,
     ) -> Iterator["Session"]:
-        """With a value for each slot, the slots to differentiate, and which outputs count."""
-        values = values or [slot.tensor.detach() for slot in self.slots]
-        with Loan(self.random) as loan, torch.inference_mode(False), torch.enable_grad():
-            pairs = zip(values, self.slots, strict=True)
-            if self.narrows and any(a.dtype == torch.float64 != s.tensor.dtype for a, s in pairs):
-                loan.enter_context(uncompiled())
-                loan.enter_context(Promotion())
-            yield Session(self, loan, list(values), leaves, kept)
+        """With a value for each slot, the slots to differentiate, and which outputs count.
+
+        If it is `eager`, nothing is compiled, so that each operation can be seen.
+        """
+        values = list(map(self._padded, self.slots, values or [None] * len(self.slots)))
+        pairs = zip(values, self.slots, strict=True)
+        promotes = self.narrows and any(
+            a.dtype == torch.float64 != s.tensor.dtype for a, s in pairs
+        )
+        with undoing() as undo:
+            settings.enable_gradients(undo)
+            hold_random_state(undo, self.random)
+            loan = Loan(undo, self.reach, self.constants)
+            session = Session(self, loan, values, leaves, kept)
+            if eager or promotes or self.is_eager:
+                run_eagerly(undo)
+            if eager or not self.is_compiled:
+                refuse_collectives(undo)
+            if promotes:
+                settings.enter_mode(undo, Promotion())
+            yield session
+        for key in self.unread.keys() & loan.stand_ins.keys():
+            skip(self.unread[key], Refusal(_ELSEWHERE))
+
+    def gradient_of(self, slot: int, gradient: Tensor | None, like: Tensor) -> Tensor:
+        """What autograd has given a slot, in JAX's convention, which conjugates PyTorch's."""
+        if gradient is None:
+            return torch.zeros_like(like)
+        return self.without_padding(self.slots[slot], gradient.conj().resolve_conj())
+
+    def without_padding(self, slot: Slot, gradient: Tensor) -> Tensor:
+        """A slot's gradient, less what other uses than the lookup give to a frozen row."""
+        padding = self.paddings.get(id(slot.tensor))
+        return with_row(gradient, padding.row, 0) if padding and padding.by_pytorch else gradient
+
+    def _padded(self, slot: Slot, value: Tensor | None) -> Tensor:
+        """A slot's value, with any frozen row as the user has it."""
+        if value is None:
+            return slot.tensor.detach()
+        padding = self.paddings.get(id(slot.tensor))
+        return with_row(value, padding.row, slot.tensor.detach()[padding.row]) if padding else value
 
 
 class Session:
-    """Some passes, whose gradients add up in `.grad`."""
+    """Some passes, whose gradients add up in `.grad`.
+
+    Attributes:
+        tensors: The private copy of each slot.
+        watcher: What sees each operator that the user's code calls, if anything must.
+    """
 
     def __init__(
         self,
@@ -91,8 +156,9 @@ class Session:
     ) -> None:
         self.call, self.loan, self.values = call, loan, values
         self.leaves, self.kept = leaves, kept
+        self.watcher = Substitution(loan) if call.is_watched else None
         for module in call.modules:
-            loans.keep_attributes(module, loan)
+            loan.restore_later(module)
         self.tensors = list(map(self._private, call.slots, values))
 
     def forward(self, frozen: Collection[int] = (), unused: Collection[int] = ()) -> Pass:
@@ -116,32 +182,26 @@ class Session:
     def twice(self) -> Pass:
         """Two calls on the same tensors as one pass, with the outputs of both."""
         first = self.forward()
-        loans.set_random_state(self.call.random)
-        return self._pass_to(first.outputs + self.forward().outputs, self.tensors)
+        set_random_state(self.call.random)
+        return self._pass_to(first.outputs + self.forward().outputs)
 
     def gradients(self) -> list[Tensor]:
-        """In JAX's convention, whose complex gradients are the conjugates of PyTorch's."""
-        tensors = [self.tensors[i] for i in self.leaves]
-        found = list(map(loans.gradient_in, tensors))
-        for tensor in tensors:
-            loans.clear_gradient(tensor)
-        pairs = zip(found, tensors, strict=True)
-        return [torch.zeros_like(x) if g is None else g.conj().resolve_conj() for g, x in pairs]
+        found = []
+        for i, leaf in ((i, self.tensors[i]) for i in self.leaves):
+            found.append(self.call.gradient_of(i, loans.gradient_in(leaf), leaf))
+        for i in self.leaves:
+            loans.clear_gradient(self.tensors[i])
+        return found
 
-    def rewind(self, x: Sequence[Tensor] = (), is_marked: bool = False) -> None:
-        """Put back the random state and every number, or put `x` in the same tensors.
-
-        An optimiser would also mark a weight as changed. That spoils any graph of the user's which
-        holds it, and so is done only on request.
-        """
-        loans.set_random_state(self.call.random)
+    def rewind(self, x: Sequence[Tensor] = ()) -> None:
+        """Put back the random state and every number, or put `x` in the same tensors."""
+        set_random_state(self.call.random)
         torch.clear_autocast_cache()
         new = dict(zip(self.leaves, x, strict=False))
         with torch.no_grad():
-            for i, (slot, tensor) in enumerate(zip(self.call.slots, self.tensors, strict=True)):
+            for i, tensor in enumerate(self.tensors):
                 if tensor.layout == torch.strided:
-                    target = tensor.data if slot.is_lent and not is_marked else tensor
-                    target.copy_(new.get(i, self.values[i]))
+                    tensor.copy_(new.get(i, self.values[i]))
 
     def share_memory(self) -> list[list[int]] | None:
         """Lay the arguments out just as the user's are, unless the usual copies are so already.
@@ -155,7 +215,7 @@ class Session:
         if self.call.in_place or not (is_shared or any(map(overlaps, given))):
             return None
         for i, tensor in zip(own, same_layout(given), strict=True):
-            self.tensors[i] = _as_leaf(tensor, slots[i].tensor)
+            self.tensors[i] = self.loan.adopt(tensor, slots[i].tensor)
         leaves = [self.tensors[i] for i in self.leaves]
         return [[n for n, other in enumerate(leaves) if other is leaf] for leaf in leaves]
 
@@ -171,15 +231,47 @@ class Session:
     def run(self, handed: Sequence[Tensor]) -> Tree:
         """The function's float outputs, with None for all else."""
         (leaves, structure), given = self.call.flat_args, iter(handed)
-        outputs = self.call.f(
-            *structure.unflatten(next(given) if is_tensor(a) else a for a in leaves)
-        )
+        args = structure.unflatten(next(given) if is_tensor(a) else private(a) for a in leaves)
+        with self._watching():
+            outputs = self.call.f(*args)
         kept = iter(self.kept)
 
         def counted(y: Any) -> Tensor | None:
-            return y.to_dense() if is_tensor(y) and is_float(y) and next(kept, True) else None
+            refuse_distributed(y)
+            return dense(y) if is_tensor(y) and is_float(y) and next(kept, True) else None
 
         return counted(outputs) if is_tensor(outputs) else jax.tree.map(counted, opened(outputs))
+
+    def backward(self, outputs: list[Tensor], cotangents: list[Tensor], **options: bool) -> None:
+        """`backward()` from those outputs that have a graph, into no tensor of the user's.
+
+        It is told where to end only if it must be, since a reentrant checkpoint forbids that.
+        """
+        pairs = [(y, dy) for y, dy in zip(outputs, cotangents, strict=True) if y.requires_grad]
+        leaves, own = leaves_behind(y for y, _ in pairs), self.loan.own
+        theirs = [key for key, a in leaves.items() if key not in own and self.is_users(a)]
+        for key in self.call.unread.keys() & theirs:
+            skip(self.call.unread[key], Refusal(_ELSEWHERE))
+        # Given tensors and not their edges, it would switch off any mode that sees the operators.
+        edge = torch.autograd.graph.get_gradient_edge
+        ends = list(map(edge, filter(self._is_followed, own.values()))) if theirs else None
+        if pairs and ends != []:
+            roots, cotangents = [edge(y) for y, _ in pairs], [dy for _, dy in pairs]
+            with self._watching():
+                torch.autograd.backward(roots, cotangents, inputs=ends, **options)
+
+    def is_users(self, leaf: Tensor) -> bool:
+        """Whether a leaf that the check did not make was there before the call."""
+        is_known = id(leaf) in self.call.upstream or id(leaf) in self.call.reach.tensors
+        return is_known or isinstance(leaf, torch.nn.Parameter)
+
+    def _is_followed(self, leaf: Tensor) -> bool:
+        return (
+            leaf.requires_grad and id(self.loan.originals.get(id(leaf))) not in self.call.upstream
+        )
+
+    def _watching(self) -> AbstractContextManager[Any]:
+        return self.watcher.in_force() if self.watcher else nullcontext()
 
     def _pass(self, tensors: Sequence[Tensor], unused: Collection[int] = ()) -> Pass:
         handed = self.handed(tensors)
@@ -192,11 +284,9 @@ class Session:
             )
             if slot.is_argument or a.requires_grad
         ]
-        return replace(self._pass_to(outputs, tensors, unused), inputs=inputs)
+        return replace(self._pass_to(outputs, unused), inputs=inputs)
 
-    def _pass_to(
-        self, outputs: list[Tensor], tensors: Sequence[Tensor], unused: Collection[int] = ()
-    ) -> Pass:
+    def _pass_to(self, outputs: list[Tensor], unused: Collection[int] = ()) -> Pass:
         def own(cotangents: list[Tensor]) -> list[Tensor]:
             pairs = zip(outputs, cotangents, strict=True)
             return [torch.empty_like(y).copy_(dy.conj()) for y, dy in pairs]
@@ -204,41 +294,12 @@ class Session:
         def send(cotangents: list[Tensor], blocked: bool = False, **options: bool) -> None:
             roots = [y.detach() if i in unused else y for i, y in enumerate(outputs)]
             roots = list(map(_Blocked.apply, roots)) if blocked else roots
-            backward(roots, cotangents, tensors, self.call.upstream, **options)
+            self.backward(roots, cotangents, **options)
 
         return Pass(outputs, own, send)
 
     def _private(self, slot: Slot, value: Tensor) -> Tensor:
-        copy = copy_like(value, slot.tensor)
-        if not slot.is_lent:
-            return _as_leaf(copy, slot.tensor)
-        self.loan.tensor(slot.tensor, copy)
-        return slot.tensor
-
-
-def backward(
-    outputs: list[Tensor],
-    cotangents: list[Tensor],
-    leaves: Sequence[Tensor],
-    upstream: Collection[int],
-    **options: bool,
-) -> None:
-    """`backward()` from those outputs that have a graph.
-
-    It is told where to end only if it must be, since a reentrant checkpoint forbids that.
-    """
-    ends = [a for a in leaves if a.requires_grad and id(a) not in upstream] if upstream else None
-    # Given tensors and not their edges, it would switch off any mode that watches the operators.
-    edge = torch.autograd.graph.get_gradient_edge
-    pairs = [(edge(y), dy) for y, dy in zip(outputs, cotangents, strict=True) if y.requires_grad]
-    if pairs and ends != []:
-        torch.autograd.backward(*zip(*pairs, strict=True), inputs=ends, **options)
-
-
-def uncompiled() -> AbstractContextManager[Any]:
-    """Where `torch.compile` does nothing, so that each operation can be seen."""
-    is_in_use = "torch._dynamo" in sys.modules  # loading it takes seconds
-    return torch.compiler.set_stance("force_eager") if is_in_use else nullcontext()
+        return (self.loan.borrow if slot.is_lent else self.loan.leaf_like)(slot.tensor, value)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -277,7 +338,4 @@ class _Blocked(torch.autograd.Function):  # type: ignore[misc]
         return None
 
 
-def _as_leaf(copy: Tensor, tensor: Tensor) -> Tensor:
-    copy.__dict__.update(vars(tensor))
-    loans.own_main_grad(copy)
-    return copy.requires_grad_(tensor.requires_grad)
+_ELSEWHERE = "the function reads it only at other points, where it was taken for a constant"

@@ -1,32 +1,27 @@
 """The very first call of PyTorch code, which shows what else it reads: modules, weights, graphs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import jax
-import numpy as np
-import torch
 from jax.tree_util import keystr
 from torch.nn import Parameter
 
-from jaxnet.check.access.adapters import TORCH, is_tensor
-from jaxnet.check.access.tensors import detached, is_module
-from jaxnet.check.attempts import Refusal, note, skip, users_code
-from jaxnet.check.pytorch import loans
-from jaxnet.check.pytorch.calls import Call, Slot, backward
-from jaxnet.check.pytorch.loans import Module, Tensor
-from jaxnet.check.pytorch.spy import Spy, state_of
+from jaxnet.check.access.adapters import SMALL, is_tensor
+from jaxnet.check.access.tensors import detached
+from jaxnet.check.attempts import Refusal, note, skip
+from jaxnet.check.pytorch.calls import Call, Slot
+from jaxnet.check.pytorch.graphs import Module, Tensor, leaves_behind
+from jaxnet.check.pytorch.loans import can_borrow, state_of
+from jaxnet.check.pytorch.names import names_for
+from jaxnet.check.pytorch.observation import Observation, observe
+from jaxnet.check.pytorch.padding import Padding
+from jaxnet.check.pytorch.processes import refuse_distributed
+from jaxnet.check.pytorch.reach import Reach
 from jaxnet.check.reports.row import Row
-from jaxnet.check.signatures import (
-    closed_over,
-    definition_of,
-    parameter_names,
-    source_of,
-    with_inner,
-)
+from jaxnet.check.signatures import definition_of, is_module, parameter_names, source_of, with_inner
 from jaxnet.core.trees import Tree
 
 
@@ -42,6 +37,7 @@ class First(NamedTuple):
         unseen: The slots that get a gradient though they are no part of the graph, as under a
             reentrant checkpoint.
         left_out: What no check of it speaks for, and why.
+        notes: What else a report should say of it.
         source: Where the hand-written rules in its graph are, or else the function itself.
     """
 
@@ -52,6 +48,7 @@ class First(NamedTuple):
     gradients: list[Tensor | None] | None
     unseen: set[int]
     left_out: dict[str, str]
+    notes: list[str]
     source: str
 
 
@@ -60,7 +57,7 @@ def first_call(
     args: tuple[Tree, ...],
     seed: int,
     *,
-    is_replay: bool = False,
+    originals: Mapping[int, Tensor] | None = None,
     names: Mapping[int, str] | None = None,
     differentiates: bool = True,
     modules: Sequence[Module] = (),
@@ -68,52 +65,46 @@ def first_call(
     """Call `f`, and its backward pass if it `differentiates`.
 
     `names` says what to call the tensors that it closes over, by their `id`, and `modules` are
-    known to be its own. The call `is_replay` if it is cut out of a program. An argument may then be
-    known to a closure too, as an ODE's weights are to its right side, and must stay that tensor.
+    known to be its own. A call that is cut out of a program comes with the `originals` of that
+    program's stand-ins, by their `id`. An argument may then be known to a closure too, as an ODE's
+    weights are to its right side.
     """
-    detached(args)  # refuses what cannot be checked
     labels, slots = parameter_names(f, len(args)), list[Slot]()
     for path, leaf in jax.tree.leaves_with_path(args):
         if is_tensor(leaf):
+            refuse_distributed(leaf)
             is_new = not any(slot.tensor is leaf for slot in slots)
             is_lent = is_new and isinstance(leaf, Parameter)
             slots.append(Slot(labels[path[0].idx] + keystr(path[1:]), leaf, is_lent, True))
-    call = Call(f, args, slots, loans.random_state())
+    detached(args)  # refuses what cannot be checked
     given = (getattr(f, "func", f), getattr(f, "__self__", None), *jax.tree.leaves(args))
     modules = [*filter(is_module, given), *modules]
-    known = {id(slot.tensor): slot.name for slot in slots if is_replay}
-    watch = partial(_watched, modules, seed, known | dict(names or {}), differentiates)
+    call = Call(f, args, slots, Reach([f, *modules], args, originals), modules=modules)
+    known = {id(slot.tensor): slot.name for slot in slots if originals is not None}
     try:
-        first = watch(call)
+        seen = observe(call, seed, differentiates)
     except Refusal as refusal:
         if "leaf Variable" not in str(refusal):
             raise
-        first = watch(call := replace(call, in_place=True))
-    found = {id(slot.tensor) for slot in first.call.slots if not slot.is_argument}
-    if found.isdisjoint(id(slot.tensor) for slot in slots):
-        return first
-    for i, slot in enumerate(slots):  # it closes over an argument
-        slots[i] = slot._replace(is_lent=slot.is_lent or id(slot.tensor) in found)
-        found.discard(id(slot.tensor))
-    return watch(replace(call, slots=slots))
+        seen = observe(call := replace(call, in_place=True), seed, differentiates)
 
-
-def cotangents_for(outputs: Sequence[Tensor], seed: int, masked: bool = True) -> list[Tensor]:
-    """Random signs and sizes near 1, or +1 for a lone number. Infinite outputs may be `masked`."""
-    is_lone, rng = sum(y.numel() for y in outputs) == 1, np.random.default_rng(seed)
-    drawn = TORCH.uniform([y.detach().real for y in outputs], rng)
-    return [
-        torch.empty_like(y).copy_(
-            (y.isfinite() | (not masked)) * (1 if is_lone else u + u.sign() / 2)
-        )
-        for y, u in zip(outputs, drawn, strict=True)
-    ]
+    # The call is made again if it read a weight out of sight, or closes over an argument.
+    missed = {k: a for k, a in seen.missed.items() if can_borrow(a) and call.reach.is_rebindable(a)}
+    findings = _Findings(call, seen, known | dict(names or {}), differentiates)
+    found = missed.keys() | {id(slot.tensor) for slot in findings.slots[len(slots) :]}
+    if missed or not found.isdisjoint(id(slot.tensor) for slot in slots):
+        for i, slot in enumerate(slots):
+            slots[i] = slot._replace(is_lent=slot.is_lent or id(slot.tensor) in found)
+            found.discard(id(slot.tensor))
+        seen = observe(call, seed, differentiates, list(missed.values()))
+        findings = replace(findings, seen=seen)
+    return findings.first()
 
 
 def say_what_is_left_out(first: First) -> None:
     """Put on the report what a check of this call cannot speak for."""
-    if first.draws:
-        note("The function draws random numbers, so the random state was held fixed")
+    for text in first.notes:
+        note(text)
     for name, cause in first.left_out.items():
         skip(name, Refusal(cause))
 
@@ -125,96 +116,151 @@ def rows_for_upstream(first: First, name: str) -> list[Row]:
     return [Row("inconclusive", name, leaf=slot.name, hint=hint) for slot in slots[:1]]
 
 
-def _watched(
-    modules: list[Module], seed: int, names: Mapping[int, str], differentiates: bool, call: Call
-) -> First:
-    at_hand = [a for a in closed_over(call.f).values() if is_module(a) or is_tensor(a)]
-    with call.session() as session, users_code():
-        spy = Spy(session.loan, [*modules, *at_hand])
-        tree, attached = spy.watch(session, modules)
-        draws, outputs = loans.has_drawn(call.random), jax.tree.leaves(tree)
-        tensors, live = [*session.tensors, *spy.found], [y for y in outputs if y.requires_grad]
-        in_graph, upstream = _leaves_behind(live), _leaves_behind(attached)
-        rules = [node._forward_cls for node in _nodes(live) if hasattr(node, "_forward_cls")]
-        cotangents, gradients = cotangents_for(live, seed), None
-        if differentiates:
-            with suppress(Refusal), users_code():  # the check runs it again, and says why
-                backward(live, [dy.clone() for dy in cotangents], tensors, upstream)
-                gradients = [loans.gradient_in(a) if a.requires_grad else None for a in tensors]
-        changed = {id(a) for a in spy.found if session.loan.has_changed(a)}
-    reached = {id(a) for a, g in zip(tensors, gradients or (), strict=False) if g is not None}
-    owned = {
-        id(a) for module in [*spy.called, *filter(is_module, at_hand)] for a in state_of(module)
-    }
-    wanted = owned | in_graph | reached | changed | names.keys()
+@dataclass(frozen=True, eq=False)
+class _Findings:
+    """Sorts the tensors that an observed call has read into slots and constants.
 
-    # Any other tensor that it closes over is a constant.
-    labels = _names(call, spy) | dict(names)
-    slots = [*call.slots, *(Slot(labels[id(a)], a, is_lent=True) for a in spy.found)]
-    kept = [
-        i
-        for i, slot in enumerate(slots)
-        if slot.is_argument or id(slot.tensor) in wanted or isinstance(slot.tensor, Parameter)
-    ]
-    has_graph = {f"output{keystr(p)}": y.requires_grad for p, y in jax.tree.leaves_with_path(tree)}
-    left_out = {name: _NO_GRAPH for name in has_graph if live and not has_graph[name]}
-    left_out |= {slot.name: _UPSTREAM for slot in slots if id(slot.tensor) in upstream}
-    constants = (slot for i, slot in enumerate(slots) if i not in kept and differentiates)
-    left_out |= {slot.name: _CONSTANT for slot in constants if slot.tensor.requires_grad}
-    left_out |= {"a graph from before the check": _EARLIER} if attached else {}
-    left_out |= {"some weights": _MADE} if spy.made else {}
-    found: dict[str, Any] = {"modules": list(spy.modules.values()), "narrows": spy.narrows}
-    return First(
-        replace(call, slots=[slots[i] for i in kept], upstream=upstream, **found),
-        has_graph,
-        draws,
-        cotangents,
-        gradients and [gradients[i] for i in kept],
-        {
-            n
-            for n, i in enumerate(kept)
-            if slots[i].is_lent and id(tensors[i]) in reached - in_graph
-        },
-        left_out,
-        with_inner(source_of(call.f), (definition_of(rule.backward) for rule in rules)),
-    )
+    Attributes:
+        given: The call, with a slot for each argument only.
+        seen: What it showed.
+        names: Those of the tensors that must be slots, by their `id`.
+        differentiates: Whether its backward pass was wanted.
+    """
 
+    given: Call
+    seen: Observation
+    names: Mapping[int, str]
+    differentiates: bool
 
-def _leaves_behind(tensors: Sequence[Tensor]) -> set[int]:
-    """The `id` of each leaf in the graph of some tensors."""
-    ends = (node.variable for node in _nodes(tensors) if type(node).__name__ == "AccumulateGrad")
-    return {id(tensor) for tensor in (*tensors, *ends) if tensor.is_leaf}
+    def first(self) -> First:
+        seen, gradients = self.seen, self.seen.gradients
+        hidden = self._reached - seen.in_graph
+        rules = (definition_of(rule.backward) for rule in seen.rules)  # type: ignore[attr-defined]
+        return First(
+            self._call(),
+            self._has_graph,
+            seen.draws,
+            seen.cotangents,
+            [gradients[id(copy)] for copy in self._copies] if gradients else None,
+            {i for i, slot in enumerate(self.slots) if slot.is_lent and id(slot.tensor) in hidden},
+            self._left_out(),
+            self._notes(),
+            with_inner(source_of(self.given.f), rules),
+        )
 
+    @cached_property
+    def slots(self) -> list[Slot]:
+        """The arguments, the weights, all that a module holds, and whatever the call changes."""
+        seen, held = self.seen, self.given.reach.snapshots.keys()
+        wanted = {id(a) for module in seen.session.loan.modules for a in state_of(module)}
+        wanted |= held | seen.in_graph | seen.changed | self._reached | self.names.keys()
+        weights = [
+            Slot(self._labels[key], tensor, is_lent=True)
+            for key, tensor in self._read.items()
+            if key in wanted or isinstance(tensor, Parameter)
+        ]
+        return [*self.given.slots, *weights]
 
-def _nodes(tensors: Sequence[Tensor]) -> list[Any]:
-    """Those of their graph, each once."""
-    waiting, seen = [tensor.grad_fn for tensor in tensors], dict[Any, None]()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen[node] = None
-            waiting += [following for following, _ in node.next_functions]
-    return list(seen)
+    def _call(self) -> Call:
+        spy, unread = self.seen.spy, self._unread
+        return replace(
+            self.given,
+            slots=self.slots,
+            random=self.seen.random,
+            modules=self.seen.session.loan.modules,
+            narrows=spy.narrows,
+            is_compiled=spy.is_compiled and self._can_compile,
+            is_eager=spy.is_compiled and not self._can_compile,
+            is_watched=bool(spy.direct or unread),
+            constants={key for key, tensor in self._constants.items() if tensor.numel() > SMALL},
+            unread={key: self._labels[key] for key, a in unread.items() if a.requires_grad},
+            upstream=self._upstream,
+            paddings={id(slot.tensor): padding for slot, padding in self._paddings if slot},
+        )
 
+    def _left_out(self) -> dict[str, str]:
+        seen, labels = self.seen, self._labels
+        found = {name: _NO_GRAPH for name, has in self._has_graph.items() if not has}
+        found = found if seen.cotangents else {}  # if none has a graph, they are all checked
+        found |= {slot.name: _UPSTREAM for slot in self.slots if id(slot.tensor) in self._upstream}
+        if self.differentiates:
+            found |= {labels[k]: _CONSTANT for k, a in self._constants.items() if a.requires_grad}
+        found |= {labels[key]: _UNSEEN for key in seen.missed}
+        found |= {"a graph from before the check": _EARLIER} if seen.attached else {}
+        return found | ({"some weights": _MADE} if seen.spy.made else {})
 
-def _names(call: Call, spy: Spy) -> dict[int, str]:
-    """As in `named_parameters()`, after the name of the module if there are several."""
-    variables = dict(zip(parameter_names(call.f, len(call.args)), call.args, strict=True))
-    variables |= closed_over(call.f)
-    modules = [(name, value) for name, value in variables.items() if is_module(value)]
-    modules += [(type(root).__name__, root) for root in spy.called]
-    wanted, homes = {id(tensor) for tensor in spy.found}, dict[int, tuple[str, int, str]]()
-    for owner, module in sorted(modules, key=lambda pair: -len(state_of(pair[1]))):
-        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-            if id(tensor) in wanted:
-                homes.setdefault(id(tensor), (owner, id(module), name))
-    are_several = len({home[1] for home in homes.values()}) > 1
-    names = {id(value): name for name, value in variables.items() if is_tensor(value)}
-    names |= {key: f"{owner}." * are_several + name for key, (owner, _, name) in homes.items()}
-    unique: dict[int, str] = {}
-    for tensor in spy.found:
-        name = names.get(id(tensor), f"tensor{list(tensor.shape)}")
-        unique[id(tensor)] = f"{name} #{len(unique)}" if name in unique.values() else name
-    return unique
+    def _notes(self) -> list[str]:
+        notes = [_DRAWS] * self.seen.draws
+        notes += [_COMPILED if self._can_compile else _EAGER] * self.seen.spy.is_compiled
+        notes += [_HOOKS] * any(slot.tensor._post_accumulate_grad_hooks for slot in self.slots)
+        return notes + [
+            _PADDING.format(padding.row, slot.name) if slot else _COMPUTED_TABLE
+            for slot, padding in self._paddings
+            if padding.weight.requires_grad
+        ]
+
+    @cached_property
+    def _read(self) -> dict[int, Tensor]:
+        """The tensors that were borrowed, apart from the arguments that were so from the start."""
+        lent = {id(slot.tensor) for slot in self.given.slots if slot.is_lent}
+        return {id(a): a for a in self.seen.session.loan.originals.values() if id(a) not in lent}
+
+    @cached_property
+    def _unread(self) -> dict[int, Tensor]:
+        """Those that the function can reach, and may read at another point."""
+        used = (
+            self._read.keys() | self.seen.missed.keys() | {id(a.tensor) for a in self.given.slots}
+        )
+        return {
+            key: tensor
+            for key, tensor in self.given.reach.tensors.items()
+            if key not in used and can_borrow(tensor) and not self.seen.spy.is_known(tensor)
+        }
+
+    @cached_property
+    def _constants(self) -> dict[int, Tensor]:
+        slots = {id(slot.tensor) for slot in self.slots}
+        return {key: tensor for key, tensor in self._read.items() if key not in slots}
+
+    @cached_property
+    def _labels(self) -> dict[int, str]:
+        others = [*self.seen.missed.values(), *self._unread.values()]
+        modules = self.seen.session.loan.modules
+        return names_for(self.given, modules, [*self._read.values()], others) | dict(self.names)
+
+    @cached_property
+    def _copies(self) -> list[Tensor]:
+        """What stood for each slot in the call."""
+        session, weights = self.seen.session, self.slots[len(self.given.slots) :]
+        return [*session.tensors, *(session.loan.stand_ins[id(a.tensor)] for a in weights)]
+
+    @cached_property
+    def _reached(self) -> set[int]:
+        """The borrowed tensors that got a gradient."""
+        stand_ins = self.seen.session.loan.stand_ins.items()
+        return {key for key, a in stand_ins if self.seen.gradients.get(id(a)) is not None}
+
+    @cached_property
+    def _has_graph(self) -> dict[str, bool]:
+        outputs = jax.tree.leaves_with_path(self.seen.outputs)
+        return {f"output{keystr(path)}": y.requires_grad for path, y in outputs}
+
+    @cached_property
+    def _upstream(self) -> set[int]:
+        return set(leaves_behind(self.seen.attached))
+
+    @cached_property
+    def _can_compile(self) -> bool:
+        """Whether all weights can be rebound, which is how compiled code gets their stand-ins."""
+        direct = (slot.tensor for slot in self.slots if id(slot.tensor) in self.seen.spy.direct)
+        return all(map(self.given.reach.is_rebindable, direct))
+
+    @cached_property
+    def _paddings(self) -> list[tuple[Slot | None, Padding]]:
+        """Each padding row, after the slot that is its table, if any is."""
+        pairs = zip(self.slots, self._copies, strict=True)
+        slots = {id(a): slot for slot, copy in pairs for a in (slot.tensor, copy)}
+        return [(slots.get(id(padding.weight)), padding) for padding in self.seen.spy.paddings]
 
 
 _NO_GRAPH = "it has no graph, so no gradient flows back from it"
@@ -222,3 +268,17 @@ _UPSTREAM = "the function reads a tensor that was computed from it before the ch
 _EARLIER = "the function reads one of its tensors, which was taken for a constant"
 _CONSTANT = "the function closes over it and gives it no gradient, so it was taken for a constant"
 _MADE = "the function makes them itself, so call it once first if they are to be checked"
+_UNSEEN = "the function reads it where no copy could take its place, so it was taken for a constant"
+
+_DRAWS = "The function draws random numbers, so the random state was held fixed"
+_COMPILED = "Compiled code ran compiled, apart from the few calls in which each operator is watched"
+_EAGER = (
+    "The check ran without torch.compile, since the function holds a weight where no copy can take "
+    "its place, as in a tuple"
+)
+_HOOKS = "The hooks that run once a gradient is accumulated were left out, since they may step"
+_PADDING = "Row {} of {} is a padding_idx, which PyTorch keeps frozen, so it was held fixed"
+_COMPUTED_TABLE = (
+    "The function looks up the padding_idx of a table that it computes. PyTorch gives that row no "
+    "gradient on purpose, which counts as a fault here"
+)

@@ -1,7 +1,8 @@
 """The line of source to blame for something that PyTorch does."""
 
-import inspect
 import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
@@ -15,16 +16,22 @@ _CHECK, _TORCH = (
 _RUNNER = str(Path(__file__).with_name("calls.py"))
 
 
+def calling_frames() -> Iterator[FrameType]:
+    """The frames of the code that is being checked, and of all that it calls, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename != _RUNNER:
+        yield frame
+        frame = frame.f_back
+
+
 def current_line() -> Frame | None:
     """The innermost line in the code that is being checked: the user's, or else a library's.
 
     There is none in PyTorch's own backward pass.
     """
-    frames: list[FrameType] = []
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_filename != _RUNNER:
-        frames += [frame] * (not frame.f_code.co_filename.startswith((_CHECK, "<frozen")))
-        frame = frame.f_back
+    frames = [
+        a for a in calling_frames() if not a.f_code.co_filename.startswith((_CHECK, "<frozen"))
+    ]
     written = [a for a in frames if not a.f_code.co_filename.startswith(_TORCH)]
     own = [a for a in written if not a.f_code.co_filename.startswith(LIBRARIES)]
     layers = [a for a in frames if a.f_code.co_name == "forward"]

@@ -1,70 +1,163 @@
-"""The user's modules, tensors and random state, borrowed for a while and put back as they were."""
+"""Stand-ins for the user's tensors, which a check never changes, nor gives a gradient.
 
-from contextlib import ExitStack
-from typing import Any, TypeAlias
+For one call, the attributes and variables that refer to a tensor refer to its stand-in, as under
+`functional_call`. So the stand-in reaches any code, also compiled, scripted or in C++.
+"""
+
+from collections import OrderedDict
+from collections.abc import Collection
+from typing import Any
 
 import torch
 
-from jaxnet.check.access.adapters import are_equal
+from jaxnet.check.access.adapters import are_equal, is_dense
+from jaxnet.check.access.tensors import copy_like
+from jaxnet.check.attempts import scope
+from jaxnet.check.objects import Reference, Snapshot
+from jaxnet.check.pytorch.compiler import lift_recompile_limit
+from jaxnet.check.pytorch.graphs import Module, Tensor, is_transformed
+from jaxnet.check.pytorch.lines import calling_frames
+from jaxnet.check.pytorch.processes import refuse_distributed
+from jaxnet.check.pytorch.reach import Reach
+from jaxnet.check.undo import UndoLog
 
-Tensor: TypeAlias = Any
-Module: TypeAlias = Any
 
-RandomState: TypeAlias = list[tuple[Any, Tensor]]
-"""Generators, each with its state."""
+class Loan:
+    """The stand-ins of one call. The rollback of `undo` puts references and modules back.
 
-
-class Loan(ExitStack):
-    """Whatever happens to the things that are borrowed is undone at the end of the block.
-
-    A weight stays the very object that the user's code knows, and only holds other numbers. So
-    code that finds it by any route, and at any time, as a recomputation does, sees those numbers.
+    Attributes:
+        stand_ins: Each, by the `id` of the tensor that it stands for.
+        originals: Those tensors, by the `id` of the stand-in.
+        own: The leaves that the check has made for this call, by their `id`.
+        modules: The modules that it is seen to call, but for those inside another.
+        is_open: Whether the call is still going on.
     """
 
-    def __init__(self, random: RandomState) -> None:
-        super().__init__()
-        self._values: dict[int, Tensor] = {}
-        self.callback(set_random_state, random_state())
-        self.callback(torch.clear_autocast_cache)  # it holds casts of weights by their identity
-        torch.clear_autocast_cache()
-        set_random_state(random)
+    def __init__(self, undo: UndoLog, reach: Reach, constants: Collection[int] = ()) -> None:
+        """The tensors with an `id` among the `constants` are only read, and need no stand-in."""
+        self.reach, self._constants, self._scope = reach, constants, scope()
+        self.stand_ins, self.originals = dict[int, Tensor](), dict[int, Tensor]()
+        self.own, self.modules, self.is_open = dict[int, Tensor](), list[Module](), True
+        self._inside, self._rebound = set[int](), list[Reference]()
+        self._snapshots = dict[Snapshot, None]()
+        undo.add(self._give_back)
+        lift_recompile_limit()
+        self._restore_later(reach.always_restored)
 
-    def tensor(self, tensor: Tensor, values: Tensor) -> None:
-        """Let a leaf hold `values`, and no gradient."""
-        keep_attributes(tensor, self)
-        self.callback(_put_back, tensor, tensor.data, tensor.grad, tensor.requires_grad)
-        tensor.grad, tensor.data = None, values
-        own_main_grad(tensor)
+    def leaf_like(self, tensor: Tensor, value: Tensor) -> Tensor:
+        """A new leaf that holds `value`, with the layout, class and attributes of `tensor`."""
+        return self.adopt(copy_like(value, tensor), tensor)
 
-    def tensor_as_it_is(self, tensor: Tensor) -> None:
-        """The same in the middle of a call, where a leaf cannot be given other memory."""
-        keep_attributes(tensor, self)
-        self._values[id(tensor)] = torch.func.debug_unwrap(tensor.detach().clone())
-        self.callback(self._write_back, tensor, tensor.grad)
-        tensor.grad = None
-        own_main_grad(tensor)
+    def adopt(self, copy: Tensor, tensor: Tensor) -> Tensor:
+        """The same for a copy that is laid out already."""
+        if isinstance(tensor, torch.nn.Parameter) and type(copy) is torch.Tensor:
+            copy = torch.Tensor._make_subclass(type(tensor), copy)
+        for name, value in vars(tensor).items():
+            copy.__dict__[name] = value.copy() if type(value) in (dict, list, set) else value
+        if (main := getattr(tensor, "main_grad", None)) is not None:
+            dtype = torch.promote_types(main.dtype, copy.dtype)
+            copy.main_grad = torch.zeros_like(main, dtype=dtype)
+        self.own[id(copy)] = copy
+        copy.requires_grad = tensor.requires_grad  # `torch.func` forbids the method
+        return copy
+
+    def borrow(self, tensor: Tensor, value: Tensor | None = None) -> Tensor:
+        """Make the stand-in of a leaf, which holds `value` or else the same numbers."""
+        refuse_distributed(tensor)
+        with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():  # in mid-call too
+            stand_in = self.leaf_like(tensor, tensor.detach() if value is None else value)
+            if tensor._backward_hooks:  # they may change the gradient
+                stand_in._backward_hooks = OrderedDict(tensor._backward_hooks)
+            if not stand_in.is_inference():  # no cache may take it for an earlier one
+                version = _FIRST_VERSION + next(self._scope.serials) % _FIRST_VERSION
+                torch._C._autograd._unsafe_set_version_counter((stand_in,), (version,))
+        self._restore_later(self.reach.snapshots.get(id(tensor), ()))
+        self.rebind(tensor, stand_in)
+        return stand_in
+
+    def rebind(self, tensor: Tensor, stand_in: Tensor) -> None:
+        """Have all that refers to a tensor, or to its present stand-in, refer to this one."""
+        present = self.stand_ins.get(id(tensor), tensor)
+        self.stand_ins[id(tensor)], self.originals[id(stand_in)] = stand_in, tensor
+        for reference in self.reach.references.get(id(tensor), ()):
+            if reference.holder is not None:
+                held = reference.get()
+                if held is reference.value or held is present:
+                    self._rebound.append(reference)
+                    reference.set(stand_in)
+
+    def stand_in_for(self, tensor: Tensor) -> Tensor:
+        """What an operator should get in place of a tensor. It may be borrowed only now."""
+        if id(tensor) in self.own:
+            return tensor
+        original = self.reach.original(tensor)
+        if (key := id(original)) in self.stand_ins:
+            return self.stand_ins[key]
+        is_due = key in self.reach.tensors and key not in self._constants
+        return self.borrow(original) if is_due and can_borrow(original) else tensor
+
+    def meet(self, module: Module) -> list[Tensor]:
+        """Prepare for a call of a module. It gives the tensors that are then to be borrowed."""
+        if id(module) in self._inside:
+            return []
+        parts = list(module.modules())
+        for part in parts:
+            refuse_distributed(part)
+        if any(map(torch.nn.parameter.is_lazy, tensors := state_of(module))):
+            raise ValueError(f"{type(module).__name__} has no weights yet, so call it once first")
+        self._inside |= set(map(id, parts))
+        self.modules.append(module)
+        # Inside `functional_call`, a snapshot would take the given weights for the module's own.
+        if id(module) not in self.reach.snapshots and not any(
+            frame.f_globals.get("__name__") == "torch.nn.utils.stateless"
+            for frame in calling_frames()
+        ):
+            self._give_references_back()  # or its snapshot might hold a stand-in
+            self.reach.add(module)
+            for stand_in in list(self.stand_ins.values()):
+                self.rebind(self.originals[id(stand_in)], stand_in)
+        self.restore_later(module)
+        return tensors
+
+    def restore_later(self, module: Module) -> None:
+        """Have the attributes of a module, and of any model around it, put back."""
+        self._restore_later(self.reach.snapshots.get(id(module), ()))
 
     def has_changed(self, tensor: Tensor) -> bool:
-        """Whether a leaf that was borrowed as it is holds other numbers now."""
-        return not are_equal(tensor.detach(), self._values[id(tensor)])
+        """Whether the call has written to a tensor's stand-in, or put another in its place."""
+        stand_in = self.stand_ins[id(tensor)]
+        is_replaced = any(a.value is tensor and a.get() is not stand_in for a in self._rebound)
+        return is_replaced or not are_equal(stand_in.detach(), tensor.detach())
 
-    def forget_values(self, tensor: Tensor) -> None:
-        """Let a leaf that was borrowed as it is keep whatever it is given."""
-        del self._values[id(tensor)]
+    def _restore_later(self, snapshots: Collection[Snapshot]) -> None:
+        for snapshot in snapshots:
+            self._snapshots[snapshot] = None
+            if snapshot.has_arrays and snapshot not in self._scope.kept:
+                self._scope.undo_at_end.add(snapshot.copy_arrays())
+                self._scope.kept.add(snapshot)
 
-    def _write_back(self, tensor: Tensor, grad: Tensor | None) -> None:
-        if id(tensor) in self._values and self.has_changed(tensor):
-            values = self._values[id(tensor)]
-            tensor.data = tensor.data.copy_(values) if values.shape == tensor.shape else values
-        tensor.grad = grad
+    def _give_references_back(self) -> None:
+        for reference in self._rebound:
+            reference.set(reference.value)
+
+    def _give_back(self) -> None:
+        self.is_open = False
+        self._give_references_back()
+        for snapshot in self._snapshots:
+            snapshot.restore()
+        torch.clear_autocast_cache()  # it would keep the stand-ins' casts
 
 
-def keep_attributes(owner: Any, undo: ExitStack) -> None:
-    """Have an object's attributes put back, and the contents of those that are dicts or lists."""
-    own = vars(owner)
-    undo.callback(
-        _refill, [(a, a.copy()) for a in (own, *own.values()) if isinstance(a, dict | list)]
-    )
+def can_borrow(tensor: Any) -> bool:
+    """Whether it is a dense leaf. A tensor inside a graph, or a sparse one, is left as it is."""
+    with torch._C.DisableTorchFunction():
+        return bool(tensor.is_leaf and is_dense(tensor) and not is_transformed(tensor))
+
+
+def state_of(module: Module) -> list[Tensor]:
+    """Its parameters, its buffers, and the tensors that are plain attributes."""
+    plain = (a for inner in module.modules() for a in vars(inner).values() if torch.is_tensor(a))
+    return [*module.parameters(), *module.buffers(), *plain]
 
 
 def gradient_in(leaf: Tensor) -> Tensor | None:
@@ -80,35 +173,5 @@ def clear_gradient(leaf: Tensor) -> None:
         main.zero_()
 
 
-def own_main_grad(leaf: Tensor) -> None:
-    """Give a leaf zeros in place of a `main_grad` that is the user's."""
-    if (main := getattr(leaf, "main_grad", None)) is not None:
-        leaf.main_grad = torch.zeros_like(main, dtype=torch.promote_types(main.dtype, leaf.dtype))
-
-
-def random_state() -> RandomState:
-    """That of PyTorch's own generators. A GPU has one only once it is in use."""
-    generators = torch.default_generator, *torch.cuda.default_generators
-    return [(generator, generator.get_state()) for generator in generators]
-
-
-def set_random_state(state: RandomState) -> None:
-    for generator, values in state:
-        generator.set_state(values)
-
-
-def has_drawn(state: RandomState) -> bool:
-    """Whether a generator has moved on from this state."""
-    return not all(torch.equal(generator.get_state(), values) for generator, values in state)
-
-
-def _put_back(tensor: Tensor, data: Tensor, grad: Tensor | None, requires_grad: bool) -> None:
-    tensor.grad, tensor.data = None, data
-    tensor.requires_grad_(requires_grad).grad = grad
-
-
-def _refill(held: list[tuple[Any, Any]]) -> None:
-    for container, contents in held:
-        if container or contents:
-            container.clear()
-            (container.update if isinstance(container, dict) else container.extend)(contents)
+_FIRST_VERSION = 2**30
+"""The version counters of stand-ins start here, beyond that of any weight."""

@@ -1,28 +1,36 @@
 """The calls of rules in a PyTorch program, as they are seen while it runs forward and back."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import jax
 import torch
+from torch._functorch.autograd_function import custom_function_call
 
 from jaxnet.check.access.adapters import is_tensor
 from jaxnet.check.access.compiled import Task
-from jaxnet.check.attempts import profiled
+from jaxnet.check.attempts import undoing
+from jaxnet.check.pytorch import settings
 from jaxnet.check.pytorch.calls import is_plain, same_layout
+from jaxnet.check.pytorch.graphs import (
+    Node,
+    Tensor,
+    is_transformed,
+    leaves_among,
+    nodes_behind,
+    nodes_from,
+    tensors_in,
+)
 from jaxnet.check.pytorch.lines import current_line
-from jaxnet.check.pytorch.loans import Tensor
-from jaxnet.check.pytorch.spy import is_transformed, tensors_in
+from jaxnet.check.pytorch.loans import Loan
 from jaxnet.check.signatures import parameter_names
+from jaxnet.check.undo import UndoLog
 from jaxnet.core.programs.names import named_at
 from jaxnet.core.trees import Tree, refill
 
-_APPLY = inspect.unwrap(torch.autograd.Function.apply.__func__).__code__
 _OPTIONS = bool, int, float, str, type(None)
 
 
@@ -75,77 +83,103 @@ class Seen:
 
 
 class Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Sees operators as a mode does. No hook shows a `Function`, so Python's profiler is asked.
+    """Sees this thread's calls of registered operators, and of `Function.apply`.
 
     Attributes:
         calls: The calls, in order.
         transformed: The names of rules that were called inside `torch.func`, and cannot be kept.
+        loan: The stand-ins that the program ran on.
     """
 
-    def __init__(self, weights: dict[int, str]) -> None:
+    def __init__(self, loan: Loan, weights: dict[int, str]) -> None:
+        """`weights` has the names of the user's tensors, by their `id`."""
         super().__init__()
-        self._weights = weights
+        self.loan, self._weights = loan, weights
         self.calls: list[Seen] = []
         self.transformed: list[str] = []
         self._open: list[Seen | None] = []
         self._in_backward: list[Seen] = []
         self._inputs: list[Tensor] = []
+        self._nodes: set[Node] = set()
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """The backward pass stays in this thread, since it may call rules too."""
-        with torch.autograd.set_multithreading_enabled(False), profiled(self._profile), self:
-            yield
+    def start(self, undo: UndoLog) -> None:
+        """Record until the rollback, in the backward pass too, since that may call rules."""
+        settings.keep_backward_in_thread(undo)
+        settings.intercept(undo, settings.FUNCTIONS, "apply", self._apply)
+        settings.enter_mode(undo, self)
+
+    def unrecorded(self, outputs: Sequence[Tensor], upstream: Collection[int]) -> list[str]:
+        """The rules in the graph of some outputs whose calls were not seen, by name.
+
+        Those that lead only to leaves with an `id` in `upstream` are no part of the program.
+        """
+        names = (
+            name
+            for node in nodes_behind(outputs)
+            if node not in self._nodes and (name := _name_of_node(node))
+            if leaves_among(nodes_from([node])).keys() - upstream
+        )
+        return [name for name in dict.fromkeys(names) if name not in self.transformed]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run = partial(func, *args, **(kwargs or {}))
+        if func is custom_function_call:  # what `Function.apply` becomes inside `torch.func`
+            return self._record(_name_of(args[0]), args[0].apply, args[1:], kwargs or {}, run)
         space, _, operator = str(func).partition(".")
         is_operator = type(func).__module__ == type(torch.ops.aten.add).__module__
         if not is_operator or space in ("aten", "prims", "profiler"):
-            return func(*args, **(kwargs or {}))
+            return run()
         line, name = current_line(), f"{space}::{operator.removesuffix('.default')}"
-        self._enter(
-            named_at(name, line.code.co_filename, line.line) if line else name,
-            func,
-            args,
-            kwargs or {},
-        )
+        name = named_at(name, line.code.co_filename, line.line) if line else name
+        return self._record(name, func, args, kwargs or {}, run)
+
+    def _apply(self, apply: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+        run = partial(apply, owner, *args, **kwargs)
+        return self._record(_name_of(owner), owner.apply, args, kwargs, run)
+
+    def _record(
+        self,
+        name: str,
+        function: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        run: Callable[[], Any],
+    ) -> Any:
+        before = [tensor.grad_fn for tensor in tensors_in([args, kwargs])]
+        self._enter(name, function, args, kwargs)
         result = None
         try:
-            return (result := func(*args, **(kwargs or {})))
+            result = run()
+            self._nodes.update(nodes_behind(tensors_in(result), ends=before))
+            return result
         finally:
             self._leave(result)
-
-    def _profile(self, frame: FrameType, event: str, result: Any) -> None:
-        if frame.f_code is _APPLY and event == "return":
-            self._leave(result)
-        elif frame.f_code is _APPLY and event == "call":
-            given = inspect.getargvalues(frame)
-            owner, args, kwargs = (
-                given.locals[str(a)] for a in (*given.args, given.varargs, given.keywords)
-            )
-            self._enter(_name_of(owner), owner.apply, args, kwargs)
 
     def _enter(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """What a rule calls in its own forward pass is its own affair."""
         if not name or any(self._open) or not torch.is_grad_enabled():
             self._open.append(None)
             return
-        if any(map(is_transformed, tensors_in([args, list(kwargs.values())]))):
+        if any(map(is_transformed, tensors_in([args, kwargs]))):
             self.transformed.append(name)
             self._open.append(None)
             return
-        pairs = zip(parameter_names(function, len(args)), args, strict=True)
+        originals = self.loan.originals  # the call is made again on new stand-ins for its weights
+        given = jax.tree.map(
+            lambda a: originals.get(id(a), a) if is_tensor(a) and _is_known(a) else a,
+            (*args, *kwargs.values()),
+        )
+        pairs = zip(parameter_names(function, len(args)), given, strict=False)
         labels = [self._weights.get(id(a), n) if n.startswith("args[") else n for n, a in pairs]
         labels += kwargs
         again = _replay(function, list(kwargs), [*args, *kwargs.values()])
         outer = self._in_backward[-1] if self._in_backward else None
-        given = *args, *kwargs.values()
         leaves = {id(a) for a in jax.tree.leaves(given) if is_tensor(a) and _is_known(a)}
         self.calls.append(
             call := Seen(name, again, _kept(given), leaves, labels, len(self.calls), outer)
         )
         self._open.append(call)
-        self._inputs = list(tensors_in(given))
+        self._inputs = list(tensors_in([args, kwargs]))
 
     def _leave(self, result: Any) -> None:
         if not (call := self._open.pop()):
@@ -180,6 +214,15 @@ def _name_of(function: type) -> str:
     return named_at(function.__name__, code.co_filename, code.co_firstlineno)
 
 
+def _name_of_node(node: Node) -> str:
+    """That of the hand-written rule which a node of the graph runs, if it runs one."""
+    if (operator := node.name().removeprefix("GeneratedBackwardFor_")) != node.name():
+        return str(operator.removesuffix("Backward").removesuffix("_default"))
+    if hasattr(node, "_forward_cls"):
+        return _name_of(node._forward_cls)
+    return str(node.name().partition("CppNode<")[2].removesuffix(">"))
+
+
 def _replay(function: Any, keywords: list[str], args: Sequence[Any]) -> Callable[..., Tree]:
     """The function with its keywords last, under `autocast` if it is now."""
     devices = {a.device.type for a in tensors_in(args)}
@@ -187,9 +230,9 @@ def _replay(function: Any, keywords: list[str], args: Sequence[Any]) -> Callable
 
     def again(*args: Tree) -> Tree:
         count = len(args) - len(keywords)
-        with ExitStack() as stack:
+        with undoing() as undo:
             for device, dtype in casts:
-                stack.enter_context(torch.autocast(device, dtype))
+                settings.set_autocast(undo, device, dtype)
             return function(*args[:count], **dict(zip(keywords, args[count:], strict=True)))
 
     return again

@@ -1,4 +1,4 @@
-"""Sparse arguments, as functions of the values that they store."""
+"""Sparse and jagged arguments, as functions of the values that they store."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +7,8 @@ import jax
 import torch
 
 from jaxnet.check.access.adapters import is_float, is_tensor
-from jaxnet.check.pytorch.loans import Tensor
-from jaxnet.core.trees import Tree
+from jaxnet.check.pytorch.graphs import Tensor
+from jaxnet.core.trees import Tree, refill
 
 
 def is_sparse(leaf: Any) -> bool:
@@ -20,23 +20,33 @@ def values_of(args: tuple[Tree, ...]) -> tuple[Tree, ...]:
 
     def values(x: Tensor) -> Tensor:
         stored = x.detach().coalesce() if x.is_sparse else x.detach()
-        return stored.values().clone().requires_grad_(x.requires_grad)
+        return stored.values().detach().clone().requires_grad_(x.requires_grad)
 
     return tuple(jax.tree.map(lambda leaf: values(leaf) if is_sparse(leaf) else leaf, args))
 
 
-def on_values(f: Callable[..., Tree], like: tuple[Tree, ...]) -> Callable[..., Tree]:
-    """`f` as a function of `values_of(like)`."""
+def on_values(f: Callable[..., Tree], args: tuple[Tree, ...]) -> Callable[..., Tree]:
+    """`f` as a function of `values_of(args)`."""
+    likes = [leaf.detach() if is_sparse(leaf) else None for leaf in jax.tree.leaves(args)]
 
     def again(*args: Tree) -> Tree:
-        return f(*jax.tree.map(lambda a, x: _like(a, x) if is_sparse(x) else a, args, like))
+        pairs = zip(jax.tree.leaves(args), likes, strict=True)
+        return f(*refill(args, (a if x is None else _like(a, x) for a, x in pairs)))
 
     return again
 
 
+def dense(y: Tensor) -> Tensor:
+    """An output as an ordinary tensor. A nested one's parts are joined."""
+    return torch.cat([part.flatten() for part in y.unbind()]) if y.is_nested else y.to_dense()
+
+
 def _like(values: Tensor, x: Tensor) -> Tensor:
+    if x.layout == torch.jagged:
+        axis = next(i for i, size in enumerate(x.shape) if not isinstance(size, int))
+        return torch.nested.nested_tensor_from_jagged(values, x.offsets(), x.lengths(), axis)
     if x.is_sparse:
-        return torch.sparse_coo_tensor(x.detach().coalesce().indices(), values, x.shape).coalesce()
+        return torch.sparse_coo_tensor(x.coalesce().indices(), values, x.shape).coalesce()
     is_by_rows = x.layout in (torch.sparse_csr, torch.sparse_bsr)
     indices = (
         (x.crow_indices(), x.col_indices()) if is_by_rows else (x.ccol_indices(), x.row_indices())

@@ -17,11 +17,11 @@ from jaxnet.check.access.adapters import is_float, is_tensor
 from jaxnet.check.access.compiled import Subject, Task, plain_cotangent, require_few_entries
 from jaxnet.check.access.sessions import Caller, Habit
 from jaxnet.check.access.tensors import copied, opened, with_tuples
-from jaxnet.check.attempts import Refusal, skip
-from jaxnet.check.pytorch import sparse
+from jaxnet.check.attempts import Refusal, skip, undoing
+from jaxnet.check.pytorch import settings, sparse
 from jaxnet.check.pytorch.calls import Call, Session
 from jaxnet.check.pytorch.first import First, first_call, say_what_is_left_out
-from jaxnet.check.pytorch.loans import Tensor
+from jaxnet.check.pytorch.graphs import Tensor
 from jaxnet.check.signatures import parameter_names
 from jaxnet.core.trees import Tree, refill
 
@@ -34,11 +34,11 @@ def tasks_for(
     *,
     forward: bool = False,
     order: int = 1,
-    is_replay: bool = False,
+    originals: Mapping[int, Tensor] | None = None,
 ) -> list[Task]:
     """The tasks of a check in reverse or `forward` mode, for each order.
 
-    `is_replay` is that of `first_call`.
+    `originals` are those of `first_call`.
     """
     names = parameter_names(f, len(args))
     if any(map(sparse.is_sparse, jax.tree.leaves(args))):
@@ -46,7 +46,7 @@ def tasks_for(
         args = sparse.values_of(args)
     if forward and not any(is_tensor(a) and a.requires_grad for a in jax.tree.leaves(args)):
         args = jax.tree.map(_wanting_gradient, args)
-    first = first_call(f, args, seed, is_replay=is_replay, differentiates=not forward)
+    first = first_call(f, args, seed, originals=originals, differentiates=not forward)
     twin = reference and first_call(reference, args, seed, differentiates=False)
     say_what_is_left_out(first)
     tasks = list(_tasks(first, twin, forward))
@@ -62,13 +62,6 @@ def _tasks(
     slots, has_graph = first.call.slots, list(first.outputs.values())
     live = [i for i, slot in enumerate(slots) if slot.tensor.requires_grad]
     live = [i for i in only or live if id(slots[i].tensor) not in first.call.upstream]
-    if forward:  # a tangent reaches a weight only through the module that holds it
-        held = {id(a) for module in first.call.modules for a in module.parameters()}
-        for i in (
-            i for i in list(live) if not (slots[i].is_argument or id(slots[i].tensor) in held)
-        ):
-            skip(slots[i].name, Refusal("forward mode takes it only as an argument"))
-            live.remove(i)
     # If no graph reaches a leaf, an output without one claims not to depend on it.
     idle = [i for i in live if first.gradients and first.gradients[i] is None]
     orphans = live if not any(has_graph) else [] if all(has_graph) else idle
@@ -115,7 +108,7 @@ class _Point:
         if not forward:
             found = first.gradients and [self._first_gradient(i) for i in leaves]
             unseen = [n for n, i in enumerate(leaves) if i in first.unseen]
-            seen = (first.cotangents, found) if found else None
+            seen = (first.cotangents, found) if found and not first.call.is_compiled else None
             subject = replace(subject, caller=Caller(self._session, ~Habit.SEARCHED, seen, unseen))
         return Task(subject, self._floats(), [self._values[i] for i in self._fixed])
 
@@ -165,9 +158,7 @@ class _Point:
     def _first_gradient(self, slot: int) -> Tensor:
         assert self.first.gradients
         found = self.first.gradients[slot]
-        return (
-            torch.zeros_like(self._values[slot]) if found is None else found.conj().resolve_conj()
-        )
+        return self.first.call.gradient_of(slot, found, self._values[slot])
 
     def _by_tangents(self, floats: Tree, fixed: Tree, cotangents: list[Tensor]) -> list[Tensor]:
         """The same gradient, put together from one forward-mode pass for each entry."""
@@ -222,27 +213,15 @@ def _gradients(opening: AbstractContextManager[Session], cotangents: list[Tensor
 
 
 def _tangents(session: Session, slot: int, tangent: Tensor) -> list[Tensor | None]:
-    with forward_ad.dual_level():
-        handed = session.handed(session.tensors)
-        weight, handed[slot] = handed[slot], forward_ad.make_dual(handed[slot], tangent)
-        for module in session.call.modules:  # an attribute hides the parameter of its name
-            own = module.named_parameters(recurse=False, remove_duplicate=False)
-            module.__dict__.update({name: handed[slot] for name, a in own if a is weight})
-        with _Substitute(weight, handed[slot]):
-            outputs = jax.tree.leaves(session.run(handed))
+    with undoing() as undo:
+        settings.enter_dual_level(undo)
+        handed, given = session.handed(session.tensors), session.call.slots[slot]
+        tangent = session.call.without_padding(given, tangent)
+        handed[slot] = forward_ad.make_dual(handed[slot], tangent)
+        if given.is_lent:
+            session.loan.rebind(given.tensor, handed[slot])
+        outputs = jax.tree.leaves(session.run(handed))
         return [copied(forward_ad.unpack_dual(y).tangent) for y in outputs]
-
-
-class _Substitute(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Hands operators one tensor in place of another, by whatever route that came."""
-
-    def __init__(self, old: Tensor, new: Tensor) -> None:
-        super().__init__()
-        self._swap = lambda leaf: new if leaf is old else leaf
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = jax.tree.map(self._swap, (args, kwargs or {}))
-        return func(*args, **kwargs)
 
 
 def _of_second_order(first: First, twin: First | None, seed: int, forward: bool) -> Iterator[Task]:
@@ -260,10 +239,12 @@ def _of_second_order(first: First, twin: First | None, seed: int, forward: bool)
         twin = None
 
     def of_gradient(call: Call, places: list[int], dy: list[Tensor]) -> First:
+        f, weights = call.f, [slot.tensor for slot in call.slots if not slot.is_argument]
+
         def gradient(*args: Tree) -> list[Tensor]:
-            given = [leaf for leaf in jax.tree.leaves(args) if is_tensor(leaf)]
-            tensors = [*given, *(slot.tensor for slot in call.slots[len(given) :])]
-            inputs, outputs = [tensors[i] for i in places], jax.tree.leaves(opened(call.f(*args)))
+            outputs = jax.tree.leaves(opened(f(*args)))
+            tensors = [*filter(is_tensor, jax.tree.leaves(args)), *weights]
+            inputs = [tensors[i] for i in places]
             floats = zip((y for y in outputs if is_tensor(y) and is_float(y)), kept, strict=True)
             ys = [y for y, counts in floats if counts]
             own = [c.to(y.dtype, copy=True) for c, y in zip(dy, ys, strict=True)]
@@ -278,7 +259,8 @@ def _of_second_order(first: First, twin: First | None, seed: int, forward: bool)
 
     for of_cotangent in (False, True)[: 2 - forward]:  # forward mode has no cotangent
         dy = [c.clone().requires_grad_(of_cotangent) for c in dy]
-        names |= {id(c): "dy" if len(dy) == 1 else f"dy[{i}]" for i, c in enumerate(dy)}
+        if of_cotangent:
+            names |= {id(c): "dy" if len(dy) == 1 else f"dy[{i}]" for i, c in enumerate(dy)}
         own = of_gradient(call, live, dy)
         theirs = twin and of_gradient(twin.call, [pairs[i] for i in live], dy)
         slots = enumerate(own.call.slots)

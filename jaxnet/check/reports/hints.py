@@ -100,10 +100,11 @@ def _precision_lost(e: Evidence) -> str:
             dtype = max(
                 [e.leaf.dtype, *jaxprs.rounded_to(rule.jaxpr)], key=lambda d: float_info(d).eps
             )
+            size = f" by {words.percent(e.error)}" if np.isfinite(e.error) else ""
             return (
                 f"precision is lost: the formula is right in float64, but rounding to {dtype} "
-                f"inside the rule puts it off by {words.percent(e.error)}. Look for a running "
-                f"sum, a saved value or a cancellation in {dtype}"
+                f"inside the rule puts it off{size}. Look for a running sum, "
+                f"a saved value or a cancellation in {dtype}"
             )
     return ""
 

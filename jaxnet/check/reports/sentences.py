@@ -126,8 +126,8 @@ def _extent(errors: Errors, leaf: str) -> str:
     if measured.size == 1:
         return ""
     if wrong is None or not wrong.any():
-        share = percent(errors.share)
-        return f"The error is spread over the entries, and is {share} of the gradient's length"
+        size = f", and is {percent(errors.share)} of the gradient's length"
+        return "The error is spread over the entries" + size * math.isfinite(errors.share)
     measured = measured | wrong
     count, total = np.count_nonzero(wrong), np.count_nonzero(measured)
     if total < min(FEWEST, wrong.size / 2):

@@ -23,6 +23,7 @@ def listed(names: Iterable[str], most: int | None = None) -> str:
 
 
 def percent(share: float) -> str:
+    """A finite share, to two digits."""
     return f"{float(f'{100 * share:.2g}'):g}%"
 
 

@@ -1,7 +1,6 @@
 """The uses. Each is a small program, and says what it saw and what it should have seen."""
 
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -9,7 +8,8 @@ from typing import NamedTuple
 from jaxnet.check.access import strides
 from jaxnet.check.access.adapters import Array, adapter_of, are_equal, size_of
 from jaxnet.check.access.sessions import Habit
-from jaxnet.check.attempts import Refusal, scope, skip, users_code
+from jaxnet.check.attempts import Refusal, scope, skip, undoing, users_code
+from jaxnet.check.undo import ignore_warnings
 from jaxnet.check.uses.trial import Changed, Seen, Trial, copies, scaled
 
 Program = Callable[[Trial], Iterator[Seen | Changed]]
@@ -91,20 +91,15 @@ def two_steps(trial: Trial) -> Iterator[Seen]:
 
 
 def updated_inputs(trial: Trial) -> Iterator[Seen]:
-    def after_a_step(is_marked: bool) -> list[Array]:
-        with trial.session() as session:
-            session.rewind(trial.other_point, is_marked)
-            earlier = session.forward()
-            earlier.backward(trial.dy)
-            session.gradients()
-            session.rewind((), is_marked)
-            later = session.forward()
-            _require_same_function(trial, later.outputs)
-            later.backward(trial.dy)
-            return list(session.gradients())
-
-    if not trial.is_about_plain(gradients := after_a_step(is_marked=False)):
-        gradients = after_a_step(is_marked=True)  # a sound cache goes by that mark
+    with trial.session() as session:
+        session.rewind(trial.other_point)
+        session.forward().backward(trial.dy)
+        session.gradients()
+        session.rewind()
+        later = session.forward()
+        _require_same_function(trial, later.outputs)
+        later.backward(trial.dy)
+        gradients = session.gradients()
     yield Seen("after its inputs were updated in place, as an optimiser does", gradients)
 
 
@@ -164,7 +159,7 @@ def output_changed(trial: Trial) -> Iterator[Seen]:
     if trial.unseen:
         raise Refusal(_REVERSIBLE)
     with suppress(Refusal):  # autograd's own guard has raised, as it should
-        with trial.session() as session, users_code():
+        with trial.session() as session:
             once = session.forward()
             for y in once.outputs:
                 y.detach().mul_(0.5).add_(0.25)
@@ -232,7 +227,7 @@ def offloading(trial: Trial) -> Iterator[Seen]:
 def batched_dy(trial: Trial) -> Iterator[Seen]:
     torch = sys.modules["torch"]
     with suppress(Refusal):  # few rules can be batched at all
-        with trial.session() as session, users_code():
+        with trial.session() as session:
             once, leaves = session.forward(), [session.tensors[i] for i in session.leaves]
             batch = [torch.stack([-2 * dy, dy]) for dy in once.own(trial.dy)]
             found = torch.autograd.grad(once.outputs, leaves, batch, is_grads_batched=True)
@@ -331,16 +326,13 @@ def skip_uses(names: Iterable[str]) -> list[str]:
 def nan_in_new_memory() -> Iterator[None]:
     """PyTorch's deterministic mode fills new tensors with NaN, as a used allocator might."""
     torch = sys.modules["torch"]
-    mode, fills = torch.get_deterministic_debug_mode(), torch.utils.deterministic
-    filled, fills.fill_uninitialized_memory = fills.fill_uninitialized_memory, True
-    torch.set_deterministic_debug_mode(mode or "warn")
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*[dD]eterministic")
-            yield
-    finally:
-        torch.set_deterministic_debug_mode(mode)
-        fills.fill_uninitialized_memory = filled
+    mode = torch.get_deterministic_debug_mode()
+    with undoing() as undo:
+        undo.set(torch.utils.deterministic, "fill_uninitialized_memory", True)
+        undo.add(torch.set_deterministic_debug_mode, mode)
+        torch.set_deterministic_debug_mode(mode or "warn")
+        ignore_warnings(undo, ".*[dD]eterministic")
+        yield
 
 
 def _halves(count: int) -> Iterator[set[int]]:

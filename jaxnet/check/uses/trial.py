@@ -1,6 +1,5 @@
 """What a use has to work with, and what it reports."""
 
-import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,10 +12,11 @@ from jaxnet.check.access.adapters import Arrays, are_equal, is_tensor
 from jaxnet.check.access.compiled import settings
 from jaxnet.check.access.sessions import Caller, Habit, rolled
 from jaxnet.check.access.site import Site
-from jaxnet.check.access.sizes import distance, size, times
-from jaxnet.check.attempts import note
+from jaxnet.check.access.sizes import times
+from jaxnet.check.attempts import note, undoing
 from jaxnet.check.programs.running import afresh
 from jaxnet.check.signatures import label_of
+from jaxnet.check.undo import ignore_warnings
 from jaxnet.check.verdicts import values
 
 NAMED = 3
@@ -77,14 +77,10 @@ class Trial:
     def session(self) -> Iterator[Any]:
         """A `Session` at the point. Uses that need autograd call more methods of PyTorch's."""
         floats = self.site.compiled.tree(self.site.arguments())
-        quiet = warnings.catch_warnings(action="ignore")  # the user did not ask for these calls
-        with (
-            quiet,
-            settings(wide=False),
-            afresh(),
-            self.caller.session(floats, self.site.fixed) as opened,
-        ):
-            yield opened
+        with undoing() as undo, settings(wide=False), afresh():
+            ignore_warnings(undo)  # the user did not ask for these calls
+            with self.caller.session(floats, self.site.fixed) as opened:
+                yield opened
 
     def gradient(self, dy: Arrays) -> Arrays:
         """What one fresh forward pass and its backward pass give."""
@@ -140,15 +136,6 @@ class Trial:
             return False
         y = layout.reals(site.on, [y.detach() if is_tensor(y) else y for y in outputs])
         return not values.difference(site, y, "differs")
-
-    def is_about_plain(self, gradients: Arrays) -> bool:
-        """Whether gradients share half their digits with the plain ones."""
-        site, layout = self.site, self.site.compiled.inputs
-        pairs = zip(*(layout.reals(site.on, side) for side in (gradients, self.plain)), strict=True)
-        share = site.eps**0.5
-        return all(
-            distance(site.on, [a], [b]).peak <= share * size(site.on, [b]).peak for a, b in pairs
-        )
 
     def names(self, leaves: Collection[int]) -> str:
         """Some leaves, in words."""
