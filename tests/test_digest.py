@@ -84,3 +84,10 @@ def test_a_weak_type_counts_literally():
     weak, strong = (jax.make_jaxpr(lambda x: x * 2)(x) for x in (1.0, np.float32(1)))
     assert digest(weak) == digest(strong)
     assert digest(weak, literal=True) != digest(strong, literal=True)
+
+
+def test_every_dtype_is_known():
+    dtypes = "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int4"
+    found = [of(lambda x, dtype=dtype: x.astype(dtype).astype(x.dtype)) for dtype in dtypes]
+    assert all(digest.complete for digest in found)
+    assert len(set(found)) == len(dtypes)

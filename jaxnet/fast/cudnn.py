@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.tree_util import Partial
 
 from jaxnet.core.container import StandIn
 from jaxnet.core.layer import Layer, Mode, Params
+from jaxnet.fast.kernels import transformable
 from jaxnet.layers.sequences import mask_for, masked
 
 
@@ -22,8 +22,11 @@ def widest_head() -> int:
     cards = jax.local_devices()
     if "cuda" not in cards[0].client.platform_version:
         return 0
-    oldest = min(float(card.compute_capability) for card in cards)
-    return 256 if oldest >= 9 else 128 if oldest >= 8 else 0
+    return min(_WIDEST_HEADS.get(int(float(card.compute_capability)), 0) for card in cards)
+
+
+_WIDEST_HEADS = {8: 128, 9: 256, 10: 128, 11: 128, 12: 128}
+"""By major compute capability. Only on Hopper does the backward kernel take more than 128."""
 
 
 @dataclass(frozen=True)
@@ -37,17 +40,32 @@ class CudnnAttend(StandIn):
             y, saved = self.otherwise.forward(params, x, mode)
             return y, (None, saved)
         mask = mask_for(self, x, mode)
-        if not mode.train:  # this kernel keeps no statistics, and `jax.grad` can pass through it
-            return self._attend(mask, x), (Partial(self._pull_afresh, mask, x), None)
-        y, pull = jax.vjp(partial(self._attend, mask), x)
-        return y, (pull, None)
+
+        def fast(mask: Array | None, x: Array) -> tuple[Array, Any]:
+            if mode.train:
+                return jax.vjp(partial(self._attend, mask), x)
+            return self._attend(mask, x), None  # this kernel keeps no statistics
+
+        y, pull = transformable(fast, self._plain_forward, mask, x)
+        return y, ((mask, x, pull), None)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
-        pull, other = saved
-        return self.otherwise.backward(params, other, dy) if pull is None else ({}, *pull(dy))
+        own, other = saved
+        if own is None:
+            return self.otherwise.backward(params, other, dy)
 
-    def _pull_afresh(self, mask: Array | None, x: Array, dy: Array) -> Any:
-        return jax.vjp(partial(self._attend, mask), x)[1](dy)
+        def fast(mask: Array | None, x: Array, pull: Any, dy: Array) -> Any:
+            pull = jax.vjp(partial(self._attend, mask), x)[1] if pull is None else pull
+            return pull(dy)[0], None
+
+        return {}, transformable(fast, self._plain_backward, *own, dy)[0]
+
+    def _plain_forward(self, mask: Array | None, x: Array) -> Array:
+        return self.otherwise.forward({}, x, Mode(mask=mask))[0]  # type: ignore[no-any-return]
+
+    def _plain_backward(self, mask: Array | None, x: Array, _: Any, dy: Array) -> Array:
+        saved = self.otherwise.forward({}, x, Mode(mask=mask))[1]
+        return self.otherwise.backward({}, saved, dy)[1].astype(x.dtype)  # type: ignore[no-any-return]
 
     def _suits(self, x: Array, mode: Mode) -> bool:
         size = x.shape[2] // (self.heads + 2 * self.kv_heads)

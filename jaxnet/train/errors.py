@@ -113,10 +113,12 @@ class SaveError(OSError):
     Attributes:
         run: The run that could not be saved.
         history: The history up to there.
+        best: Under early stopping, the best run so far.
     """
 
     run: Run
     history: History
+    best: Run | None
 
 
 class CheckpointError(ValueError):

@@ -1,7 +1,7 @@
 """Losses and metrics over a whole data set, a batch at a time."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, overload
 
@@ -19,6 +19,14 @@ from jaxnet.core.programs.jitted import Jitted
 from jaxnet.core.trees import Tree
 from jaxnet.core.validate import count_examples, require_count
 from jaxnet.objective import Batch
+from jaxnet.train.batching import (
+    IF_ALL_MISSING,
+    Batching,
+    batching_for,
+    joined,
+    other_size,
+    require_same_means,
+)
 from jaxnet.train.data.checks import (
     explain_non_finite,
     fails,
@@ -75,7 +83,8 @@ def evaluate(
     require_count("batch_size", batch_size)
     params, mode, columns = opened_run(run, mode)
     source = open_data("data", data, model, params, mode, columns, 0, Processes(None))
-    means = Evaluation(model, source, batch_size).means(params, mode, 0)
+    evaluation = Evaluation(model, source, batching_for(model, params, source, batch_size, mode))
+    means = evaluation.means(params, mode, 0, tested=["loss"] if metrics is None else None)
     means = {name: a if isinstance(a, Array) else jnp.asarray(a) for name, a in means.items()}
     return means["loss"] if metrics is None else means
 
@@ -84,12 +93,15 @@ class Evaluation:
     """A model on some data, which may be evaluated again and again.
 
     Attributes:
+        batching: How it is cut into batches.
         resident: The data on the devices once it has settled, or None if it is read each time.
     """
 
-    def __init__(self, model: Model, source: Source, size: int, mesh: Mesh | None = None) -> None:
-        self._model, self._source, self._size, self._mesh = model, source, size, mesh
-        self._compiled: dict[int, Jitted] = {}
+    def __init__(
+        self, model: Model, source: Source, batching: Batching, mesh: Mesh | None = None
+    ) -> None:
+        self._model, self._source, self.batching, self._mesh = model, source, batching, mesh
+        self._compiled: dict[tuple[Any, int], Jitted] = {}
         self.resident: Batch = None
 
     def settle(self) -> None:
@@ -98,26 +110,75 @@ class Evaluation:
             self.resident = to_mesh(self._source.arrays, self._mesh)
             self._require_finite_inputs(self.resident, 0)
 
-    def means(self, params: Params, mode: Mode, epoch: int) -> dict[str, Any]:
-        """The loss and the metrics. `epoch` is what a stream is asked for."""
-        if self._source.fits:
-            data = (
-                to_mesh(self._source.arrays, self._mesh) if self.resident is None else self.resident
-            )
-            return self._measure(params, data, self._size, mode, None)[1]
-        total: Tally | None = None
-        first = 0
-        for part, size in self._source.parts(self._size, epoch):
-            own = mode.for_rows(slice(first, first + count_rows(part)))
-            require_mask_for(own, count_rows(part))
-            tally, _ = self._measure(params, to_mesh(part, self._mesh), size, own, first)
+    def means(
+        self, params: Params, mode: Mode, epoch: int, tested: Collection[str] | None = ()
+    ) -> dict[str, Any]:
+        """The loss and the metrics. `epoch` is what a stream is asked for.
+
+        Where the batching is in doubt, those that are `tested`, or all for None, are refused unless
+        other batches give the same.
+        """
+        total, means, batches = self._tally(params, mode, epoch)
+        if self.batching.is_tested and batches > 1 and tested != ():
+
+            def is_random(name: str) -> bool:
+                key = None if mode.key is None else jax.random.fold_in(mode.key, 1)
+                again = self._tally(params, replace(mode, key=key), epoch)[1][name]
+                return bool(abs(again - means[name]) > 0)
+
+            shuffled, sizes = self._shuffled_tallies(params, mode, epoch)
+            name, eps = self._source.name, self.batching.eps
+            require_same_means(name, total, shuffled, sizes, eps, tested or list(means), is_random)
+        return means
+
+    def _tally(self, params: Params, mode: Mode, epoch: int) -> tuple[Tally, dict[str, Any], int]:
+        """The tally of all the data, its means, and the number of batches."""
+        total, batches, count = None, 0, 0
+        for part, size, own, first in self._parts(mode, epoch):
+            tally, means = self._measure(params, part, size, own, first)
+            batches, count = batches - (-count_rows(part) // size), count + count_rows(part)
+            if first is None:
+                return tally, means, batches
             total = jax.device_get(tally).after(total)
-            first += count_rows(part)
         assert total is not None
-        require_mask_for(mode, first)
+        require_mask_for(mode, count)
         if not total.weight:
             raise ValueError(f"{self._source.name}: the weights are all 0, expected some above 0")
-        return total.means()
+        return total, total.means(), batches
+
+    def _shuffled_tallies(self, params: Params, mode: Mode, epoch: int) -> list[Any]:
+        """What `_in_other_batches` gives, summed over the parts."""
+        totals: list[Any] = [None, None]
+        for part, size, own, _ in self._parts(mode, epoch, joins=True):
+            tallies = self._run(_in_other_batches, other_size(size), params, part, own)
+            totals = list(map(Tally.after, jax.device_get(tallies), totals))
+        return totals
+
+    def _parts(
+        self, mode: Mode, epoch: int, joins: bool = False
+    ) -> Iterator[tuple[Batch, int, Mode, int | None]]:
+        """Each on the devices, with the size of its batches, its mode and its first example.
+
+        That is None for a part that is all the data. If it `joins`, a part holds many of a stream's
+        batches.
+        """
+        size, source, first = self.batching.size, self._source, 0
+        if source.fits:
+            data = to_mesh(source.arrays, self._mesh) if self.resident is None else self.resident
+            yield data, size, mode, None
+            return
+        parts = source.parts(size, epoch)
+        for part, own_size in joined(parts) if joins and source.arrays is None else parts:
+            own = mode.for_rows(slice(first, first + count_rows(part)))
+            require_mask_for(own, count_rows(part))
+            yield to_mesh(part, self._mesh), own_size, own, first
+            first += count_rows(part)
+
+    def _run(self, function: Callable[..., Any], size: int, *arrays: Any) -> Any:
+        if (function, size) not in self._compiled:
+            self._compiled[function, size] = Jitted(function, self._model, size)
+        with using(self._mesh):
+            return self._compiled[function, size](*arrays)
 
     def _require_finite_inputs(self, part: Batch, first: int) -> None:
         name, model = self._source.name, self._model
@@ -127,15 +188,20 @@ class Evaluation:
     def _measure(
         self, params: Params, part: Batch, size: int, mode: Mode, first: Any
     ) -> tuple[Tally, dict[str, Any]]:
-        if size not in self._compiled:
-            self._compiled[size] = Jitted(_measured, self._model, size)
-        with using(self._mesh):
-            tally, means, screened = self._compiled[size](params, part, mode, first)
+        tally, means, screened = self._run(_measured, size, params, part, mode, first)
         if fails(screened) or isinstance(screened, Tracer):
             self._require_finite_inputs(part, first or 0)
             if fails(tally.sums["loss"]):
-                explain_non_finite(self._source.name, self._model, *from_mesh((params, part, mode)))
+                self._explain(*from_mesh((params, part, mode)))
         return tally, means
+
+    def _explain(self, params: Params, part: Batch, mode: Mode) -> None:
+        try:
+            explain_non_finite(self._source.name, self._model, params, part, mode)
+        except ValueError as error:
+            if self.batching.is_tested:
+                raise ValueError(f"{error}. {IF_ALL_MISSING}") from error
+            raise
 
 
 def tally_all(model: Model, size: int, params: Params, data: Batch, mode: Mode) -> Tally:
@@ -158,6 +224,21 @@ def _measured(
 
     tallies, screens = in_batches(tally, data, size, mode, first)
     return keep_whole((total := tallies.total(), OrderedDict(total.means()), screens.sum()))  # type: ignore[no-any-return]
+
+
+def _in_other_batches(
+    model: Model, size: int, params: Params, data: Batch, mode: Mode
+) -> tuple[Tally, Tally]:
+    """The tally of the examples in a random order, and that of its batches' absolute values."""
+
+    def tally(rows: Array, own: Mode) -> Tree:
+        batch, mask = jax.tree.map(lambda a: a[rows], (data, mode.mask))
+        found = model.tally(params, split_rows(batch), replace(own, mask=mask))
+        return jax.tree.map(jnp.atleast_1d, found)
+
+    order = jax.random.permutation(jax.random.key(0), count_rows(data))
+    tallies = in_batches(tally, order, size, replace(mode, mask=None), None)
+    return keep_whole((tallies.total(), jax.tree.map(abs, tallies).total()))  # type: ignore[no-any-return]
 
 
 def in_batches(

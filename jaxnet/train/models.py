@@ -74,6 +74,10 @@ class Model:
         """The Σw by which the loss of a batch is divided, if it is a weighted mean."""
         return self.backpropagate(params, batch, mode)[0].weight
 
+    def states_weight(self, params: Params, batch: Batch, mode: Mode) -> bool:
+        """Whether the model itself says how much each batch counts in a mean over several."""
+        return True
+
     def rescaled(self, factor: Array, params: Params, loss: Any, grads: Params) -> Any:
         """The loss and the gradient, if the examples counted `factor` times as much."""
         return factor * loss, cast_like(optax.tree.scale(factor, grads), grads)

@@ -114,6 +114,15 @@ def has_settable_rates(state: Tree) -> bool:
     return bool(find(state, optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState))
 
 
+def map_hyperparams(f: Callable[..., Array], state: Tree, *others: Tree) -> Tree:
+    """The state with `f` of each setting that `inject_hyperparams` holds, and of the others'."""
+
+    def mapped(path: tuple[Any, ...], leaf: Array, *rest: Array) -> Array:
+        return f(leaf, *rest) if jax.tree_util.GetAttrKey("hyperparams") in path else leaf
+
+    return jax.tree.map_with_path(mapped, state, *others)
+
+
 def wants_each_example(state: Tree) -> bool:
     """Whether the optimiser takes a gradient for each example, as DP-SGD does."""
     return bool(find(state, contrib.DifferentiallyPrivateAggregateState))

@@ -51,6 +51,9 @@ class Outside(Model):
         tally = Tally.of(loss, count if weight is None else weight, metrics)
         return Outcome(loss, state, tally, weight), grads
 
+    def states_weight(self, params: Params, batch: Batch, mode: Mode) -> bool:
+        return not self.metrics and "weight" in _by_name(self._call(params, mode, batch)[2])
+
     def _call(self, params: Params, mode: Mode, batch: Batch) -> tuple[Array, Tree, Tree, Params]:
         """The loss, the next state, `aux` and the gradient."""
         if isinstance(self.objective, Stateful):
@@ -84,11 +87,7 @@ class Outside(Model):
         if self.metrics:
             return self._of_outputs(aux, readings, batch)
         count = 1 if batch is None else count_examples("batch", batch)
-        names = [
-            keystr(p, simple=True, separator="/") or "aux"
-            for p, _ in jax.tree.leaves_with_path(aux)
-        ]
-        values = dict(zip(names, jax.tree.leaves(aux), strict=True))
+        values = _by_name(aux)
         own = jax.tree.leaves(readings, is_leaf=lambda node: isinstance(node, Reading))
         for name, value in values.items():
             require_metric_name(name)
@@ -125,6 +124,11 @@ class Outside(Model):
         values = measured(self.metrics, y, target)
         sums = {name: (_weighted_sum(a, weights), weights.sum()) for name, a in values.items()}
         return None if self.reads_weights else weights.sum(), sums
+
+
+def _by_name(aux: Tree) -> dict[str, Array]:
+    leaves = jax.tree.leaves_with_path(aux)
+    return {keystr(path, simple=True, separator="/") or "aux": leaf for path, leaf in leaves}
 
 
 def _weighted_sum(values: Array, weights: Array) -> Array:

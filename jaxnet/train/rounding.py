@@ -33,6 +33,14 @@ def rounded_like(key: Array, tree: Tree, like: Tree) -> Tree:
     return refill(tree, leaves)
 
 
+def unrounded(widened: Array, stored: Array, original: Array) -> Array:
+    """A widened setting with all the digits of the `original`, unless it has been set since.
+
+    bfloat16 holds Adam's b2 = 0.999 as 1, by which the bias correction divides by zero.
+    """
+    return jnp.where(stored == cast_like(original, stored), original, widened)
+
+
 def _rounded(key: Array, x: Array, dtype: Any) -> Array:
     info = float_info(dtype)
     power = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & _EXPONENT, x.dtype)

@@ -1,12 +1,14 @@
 """How many examples are evaluated at a time."""
 
+from typing import NamedTuple
+
 import jax
 
 from jaxnet.core.frozen import freeze, thaw
 from jaxnet.core.layer import Mode, Params
 from jaxnet.core.programs.jitted import Jitted, specs
 from jaxnet.core.programs.walk import equations
-from jaxnet.core.trees import Tree
+from jaxnet.core.trees import Tree, float_info, is_inexact
 from jaxnet.objective import Batch
 from jaxnet.train.models import Model
 from jaxnet.train.run import Run
@@ -22,14 +24,25 @@ def validation_size(model: Model, run: Run, held: Batch, trained: int) -> int:
     """How many examples like `held` surely fit in memory, given that `trained` do in training."""
     if trained >= EVALUATED_TOGETHER:
         return EVALUATED_TOGETHER
-    largest = thaw(
-        Jitted(_largest_array, model).shapes(run.params, specs(held, trained), run.mode())
-    )
+    largest = footprint(model, run.params, specs(held, trained), run.mode()).largest
     return int(min(trained * max(ROOMY_BYTES // largest, 1), EVALUATED_TOGETHER))
 
 
-def _largest_array(model: Model, params: Params, batch: Batch, mode: Mode) -> Tree:
-    """The bytes of the largest array that evaluation makes or, in the batch, takes."""
+class Footprint(NamedTuple):
+    """The bytes of the largest array that evaluation makes or takes, and its coarsest precision."""
+
+    largest: int
+    eps: float
+
+
+def footprint(model: Model, params: Params, batch: Batch, mode: Mode) -> Footprint:
+    """That of one batch, from its shapes alone."""
+    return Footprint(*thaw(Jitted(_footprint, model).shapes(params, batch, mode)))
+
+
+def _footprint(model: Model, params: Params, batch: Batch, mode: Mode) -> Tree:
     jaxpr = jax.make_jaxpr(lambda *arguments: model.tally(*arguments))(params, batch, mode)
     arrays = [*jax.tree.leaves(batch), *(v.aval for e in equations(jaxpr) for v in e.outvars)]
-    return freeze(max(a.size * a.dtype.itemsize for a in arrays if hasattr(a, "shape")) or 1)
+    arrays = [array for array in arrays if hasattr(array, "shape")]
+    eps = max(float(float_info(dtype).eps) for dtype in {a.dtype for a in arrays if is_inexact(a)})
+    return freeze((max(a.size * a.dtype.itemsize for a in arrays) or 1, eps))

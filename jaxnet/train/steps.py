@@ -22,7 +22,7 @@ from jaxnet.train.data.shuffle import epoch_order
 from jaxnet.train.devices.mesh import split_rows
 from jaxnet.train.metrics import Tally
 from jaxnet.train.models import Model, Outcome
-from jaxnet.train.rounding import has_half, rounded_like
+from jaxnet.train.rounding import has_half, rounded_like, unrounded
 from jaxnet.train.run import Run
 from jaxnet.train.sizes import EVALUATED_TOGETHER
 
@@ -33,16 +33,17 @@ class Plan:
 
     Attributes:
         validation_size: How many examples validation takes at a time.
-        version: That of the stored run to reproduce. Before 3, each step divided by its own Σw and
-            rounded to the nearest float. Version 1 also joined no last batch to the one before,
-            and validated at the training parameters.
+        version: That of the stored run to reproduce. Before 4, an outside model was always
+            validated in batches, and injected hyperparameters were rounded like the parameters.
+            Before 3, each step divided by its own Σw and rounded to the nearest float. Version 1
+            also joined no last batch to the one before, and validated at the training parameters.
     """
 
     model: Model
     optimizer: Any
     batch_size: int | None
     validation_size: int = EVALUATED_TOGETHER
-    version: int = 3
+    version: int = 4
 
     def batch_sizes(self, run: Run, data: Batch) -> tuple[int, int]:
         """The examples in each whole batch of an epoch, and in a last one that differs, or 0.
@@ -122,10 +123,14 @@ def update(plan: Plan, run: Run, batch: Batch, mean_weight: Any = None) -> tuple
     value, grads = counted(run.params, outcome, grads)
     opt_state, params = run.opt_state, widest(run.params)
     if is_half:  # a state that the optimiser itself keeps in half precision stays so
-        opt_state = cast_like(opt_state, jax.eval_shape(fresh_state, params))
+        opt_state = cast_like(opt_state, fresh := fresh_state(params))
+    if is_half and plan.version > 3:
+        opt_state = optimizers.map_hyperparams(unrounded, opt_state, run.opt_state, fresh)
     params, opt_state = optimizers.update(
         plan.optimizer, opt_state, params, value, grads, value_and_grad
     )
+    if is_half and plan.version > 3:  # to the nearest float, so that `unrounded` knows them again
+        opt_state = optimizers.map_hyperparams(cast_like, opt_state, run.opt_state)
     if is_half:
         key = jax.random.fold_in(child_key(run.key, "rounding"), run.step)
         opt_state, params = rounded_like(key, (opt_state, params), (run.opt_state, run.params))

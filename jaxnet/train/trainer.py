@@ -17,6 +17,7 @@ from jaxnet.core.batches import count_rows
 from jaxnet.core.programs.jitted import Jitted
 from jaxnet.core.trees import Tree
 from jaxnet.objective import Batch
+from jaxnet.train.batching import Batching, batching_for
 from jaxnet.train.data.checks import require_finite_inputs
 from jaxnet.train.data.source import Source
 from jaxnet.train.devices.mesh import from_mesh, keep_whole, to_mesh, using
@@ -60,10 +61,15 @@ class Trainer:
             with using(mesh):
                 inputs = plan.model.inputs(data.name, self._resident)
                 require_finite_inputs(data.name, inputs, plan.model.allows_nan)
-        self._validation = validation and Evaluation(
-            plan.model, validation, plan.validation_size, mesh
-        )
-        if self._validation:
+        self._validation = None
+        if validation:
+            batching = Batching(size := plan.validation_size)
+            if plan.version > 3:
+                batching = batching_for(
+                    plan.model, begun.run.params, validation, size, begun.run.mode()
+                )
+            self._plan = plan = replace(plan, validation_size=batching.size)
+            self._validation = Evaluation(plan.model, validation, batching, mesh)
             self._validation.settle()
         self._take_stretch = Jitted(take_stretch, plan)
         self._take_piece = Jitted(take_piece, plan)
@@ -93,13 +99,8 @@ class Trainer:
         )
         done = len(rows["loss"])
         self.diverged = done < epochs
-        if done and self._validation and self._held is None:
-            means = self._validation.means(
-                _evaluated(self._plan, run), run.mode(), int(before.epoch)
-            )
-            rows |= _as_validation({name: np.array([a], float) for name, a in means.items()})
-        elif done and self._validation and not np.isfinite(rows["validation_loss"]).all():
-            self._validation.means(run.eval_params, run.mode(), 0)  # it raises if it knows why
+        if done and self._validation:
+            rows |= self._validated(self._validation, run, rows, int(before.epoch))
         if done and self._watch and self._watch.improves(rows[self._watch.rule.monitor][0]):
             best = run
         if done:
@@ -130,6 +131,21 @@ class Trainer:
     def _held(self) -> Batch:
         """The validation data, if it is evaluated inside the compiled loop."""
         return self._validation.resident if self._validation and self._data.fits else None
+
+    def _validated(self, validation: Evaluation, run: Run, rows: Rows, epoch: int) -> Rows:
+        """The columns for the validation data, unless the compiled loop has given them.
+
+        Batches that are in doubt are tested after epochs 1, 2, 4 and so on, since an untrained
+        model may give all examples the same loss.
+        """
+        is_due = self.finished.bit_length() < (self.finished + len(rows["loss"])).bit_length()
+        tests = is_due and validation.batching.is_tested
+        if self._held is None or tests or not np.isfinite(rows["validation_loss"]).all():
+            params = _evaluated(self._plan, run)
+            means = validation.means(params, run.mode(), epoch, None if tests else ())  # may raise
+            if self._held is None:
+                return _as_validation({name: np.array([a], float) for name, a in means.items()})
+        return {}
 
     def _in_one_call(self, before: Run, epochs: int) -> tuple[Run, Rows]:
         with using(self._mesh):

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import chex
 import jax
@@ -89,6 +90,63 @@ def test_outside_training_the_kernel_runs_once_and_its_rule_only_if_asked(stand_
         by_autodiff(layer, {}, x, x[..., :8], jn.Mode()),
     )
     chex.assert_trees_all_close(*jax.tree.map(np.float32, (got, expected)), atol=0.06)
+
+
+def transformed(layer, how):
+    """The layer's own rule under a transformation, as a function of x and dy."""
+
+    def rule(x, dy, mask=MASK):
+        return by_hand(layer, {}, x, dy, jn.Mode(train=True, mask=mask))
+
+    def value(x, dy):
+        return (layer({}, x, jn.Mode(train=True, mask=MASK)) * dy).sum().astype("float32")
+
+    return {
+        "vmap of x": lambda x, dy: jax.vmap(rule, (0, None))(jnp.stack([x, -x]), dy),
+        "vmap of dy": lambda x, dy: jax.vmap(rule, (None, 0))(x, jnp.stack([dy, -dy])),
+        "vmap of the mask": lambda *a: jax.vmap(partial(rule, *a))(np.stack([MASK, ~MASK])),
+        "jvp": lambda x, dy: jax.jvp(rule, (x, dy), (x[::-1] / 2, dy[::-1]))[1],
+        "grad": jax.grad(value),
+    }[how]
+
+
+@pytest.mark.parametrize("how", ["vmap of x", "vmap of dy", "vmap of the mask", "jvp", "grad"])
+def test_fused_attention_works_under_what_the_plain_rule_works_under(how, monkeypatch, request):
+    from jax._src.cudnn import fused_attention_stablehlo as real
+
+    layer = Attend(1, 1, True, 0)
+    twin = twins._twinned(layer, 0, on_gpu=True)
+    x, dy = (jnp.asarray(RNG.normal(size=(3, 10, n)) / 2, jnp.bfloat16) for n in (24, 8))
+    monkeypatch.setattr(cudnn, "widest_head", lambda: 128)
+    monkeypatch.setattr(real, "check_cudnn_version", lambda: 91200)
+    assert "dot_product_attention" in str(jax.make_jaxpr(transformed(twin, how))(x, dy))
+    request.getfixturevalue("stand_in")
+    got, expected = (jax.jit(transformed(a, how))(x, dy) for a in (twin, layer))
+    chex.assert_trees_all_close(*jax.tree.map(np.float32, (got, expected)), atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("cards", "widest"),
+    [(["7.5"], 0), (["8.9"], 128), (["9.0"], 256), (["10.0"], 128), (["9.0", "12.0"], 128)],
+)
+def test_the_widest_head_is_the_one_that_every_card_takes(cards, widest, monkeypatch):
+    client = SimpleNamespace(platform_version="cuda 13000")
+    devices = [SimpleNamespace(client=client, compute_capability=card) for card in cards]
+    monkeypatch.setattr(cudnn, "jax", SimpleNamespace(local_devices=lambda: devices))
+    assert cudnn.widest_head() == widest
+
+
+@pytest.mark.ci
+def test_a_checkpoint_resumes_on_a_card_without_fused_attention(stand_in, tmp_path, monkeypatch):
+    net = jn.mixed(jn.chain(jn.Embedding(7, 8), jn.Attention(1), jn.Dense(7)))
+    descent = jn.Descent(jn.Objective(net, LOSS), optax.sgd(0.1), batch_size=None)
+    run = descent.init(net.init(KEY, TOKENS), KEY)
+    for epochs, widest in (1, 128), (2, 0):
+        monkeypatch.setattr(cudnn, "widest_head", lambda widest=widest: widest)
+        jax.clear_caches()
+        _, history = jn.fit(descent, run, (TOKENS, LABELS), epochs=epochs, checkpoint=tmp_path)
+    assert stand_in
+    assert len(history.loss) == 2
 
 
 @pytest.mark.parametrize(

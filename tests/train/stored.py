@@ -43,3 +43,19 @@ def with_frames(folder, epochs):
     import pandas
 
     return weighted(folder, epochs, pandas.DataFrame(X, columns=["age", "height", "größe"]))
+
+
+def injected(folder, epochs):
+    params = jax.tree.map(lambda a: jax.numpy.asarray(a, "bfloat16"), LINE_PARAMS)
+    optimizer = optax.inject_hyperparams(optax.sgd)(1e-3, momentum=0.998)
+    return call(LINE, optimizer, params, (X, Y), folder, epochs)
+
+
+def root_mean(folder, epochs):
+    def loss(params, batch):
+        return ((batch[0] @ params["w"] - batch[1]) ** 2).mean() ** 0.5
+
+    descent = jn.Descent(jax.value_and_grad(loss), SGD, batch_size=4)
+    held = np.tile(X, (20, 1)), np.concatenate([np.tile(Y, (12, 1)), np.tile(9 * Y, (8, 1))])
+    run = descent.init(LINE_PARAMS, KEY)
+    return jn.fit(descent, run, (X, Y), epochs=epochs, validation=held, checkpoint=folder)

@@ -177,6 +177,13 @@ def test_a_full_disk_loses_neither_the_checkpoint_nor_the_run(tmp_path):
     assert_identical(train(tmp_path, 5), expected)
 
 
+def test_nor_the_best_run_under_early_stopping(tmp_path):
+    options = {"epochs": 9, "validation": (X, -Y), "stop": jn.EarlyStopping(3)}
+    with files_limited_to(1000), pytest.raises(jn.SaveError) as caught:
+        jn.fit(LINE_DESCENT, line_run(), (X, Y), checkpoint=tmp_path, **options)
+    assert_identical(caught.value.best, jn.fit(LINE_DESCENT, line_run(), (X, Y), epochs=1)[0])
+
+
 def test_a_diverged_run_diverges_again_at_the_same_place(tmp_path):
     descent, errors = jn.Descent(LINE, optax.sgd(100.0), batch_size=None), []
     for _ in range(2):

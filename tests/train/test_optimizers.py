@@ -205,3 +205,20 @@ def test_complex_parameters_descend(optimizer):
     descent = jn.Descent(objective, optimizer, batch_size=None)
     run, _ = jn.fit(descent, descent.init(0 * goal, KEY), X, epochs=80)
     assert_close(run.params, goal)
+
+
+def test_injected_settings_keep_their_digits_beside_half_precision_parameters():
+    params = jax.tree.map(lambda a: jnp.asarray(a, "bfloat16"), LINE_PARAMS)
+
+    def trained(optimizer, **options):
+        descent = jn.Descent(LINE, optimizer, batch_size=5)
+        return jn.fit(descent, descent.init(params, KEY), (X, Y), epochs=3, **options)[1].loss
+
+    injected = optax.inject_hyperparams(optax.adam)(0.03)
+    assert trained(injected) == pytest.approx(trained(optax.adam(0.03)), rel=0.02)
+
+    def halt(run, history):
+        run.opt_state.hyperparams["learning_rate"] *= 0
+
+    losses = trained(injected, on_epoch=halt)
+    assert losses[2] == pytest.approx(losses[1], rel=2e-3)

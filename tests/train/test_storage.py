@@ -132,8 +132,8 @@ def test_every_truncation_and_every_changed_byte_is_caught(path):
 
 
 def test_foreign_and_newer_files_are_called_so(path):
-    rewrite(path, version="4")
-    with pytest.raises(jn.CheckpointError, match=r"version 4.*newer jaxnet"):
+    rewrite(path, version="5")
+    with pytest.raises(jn.CheckpointError, match=r"version 5.*newer jaxnet"):
         jn.load(path, TREE)
     safetensors.numpy.save_file({"w": TREE["w"]}, path)
     with pytest.raises(jn.CheckpointError, match="jaxnet did not write"):

@@ -30,8 +30,19 @@ def test_version_2_resumes_where_version_3_computes_otherwise(name, tmp_path, mo
     assert_identical(train(tmp_path, 4), resumed)
 
 
-def test_version_3_resumes(tmp_path):
+@pytest.mark.parametrize("name", ["root_mean", pytest.param("injected", marks=pytest.mark.ci)])
+def test_version_3_resumes_where_version_4_computes_otherwise(name, tmp_path):
+    """Each file has two epochs of that call in `stored`, by commit cc95787 on jax 0.10."""
+    train = getattr(stored, name)
+    shutil.copy(HERE / "version_3_since_changed" / f"{name}.safetensors", tmp_path / FIRST)
+    old = train(tmp_path, 2)[1].validation_loss
+    assert old.tolist() != pytest.approx(train(None, 2)[1].validation_loss.tolist(), rel=1e-3)
+    assert train(tmp_path, 4)[1].validation_loss[:2].tolist() == old.tolist()
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_run_with_frames_resumes(version, tmp_path):
     """The file has two epochs of `stored.with_frames`, on jax 0.10."""
-    shutil.copy(HERE / "version_3" / FIRST, tmp_path)
+    shutil.copy(HERE / f"version_{version}" / FIRST, tmp_path)
     assert jn.load(tmp_path / FIRST, line_run()).columns == (("[0]", ("age", "height", "größe")),)
     assert_close(stored.with_frames(tmp_path, 4), stored.with_frames(None, 4))

@@ -117,6 +117,8 @@ def _of_setting(item: Any, literal: bool) -> Digest:
         return digest(item, literal)
     if isinstance(item, np.ndarray | jax.Array):
         return array_digest(item)
+    if isinstance(item, np.dtype):  # bfloat16 and the like come from a package of their own
+        return joined(repr(item))
     if hasattr(item, "random_bits"):  # a generator of random numbers is a tuple of functions
         return joined(item.name)
     if dataclasses.is_dataclass(item) and not callable(item):

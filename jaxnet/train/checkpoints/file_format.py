@@ -18,7 +18,7 @@ from jaxnet.core.validate import printable
 from jaxnet.train.data.mapped import windows
 from jaxnet.train.errors import CheckpointError
 
-VERSIONS = (1, 2, 3)
+VERSIONS = (1, 2, 3, 4)
 """They differ only in their notes, so a file without notes is written as 1."""
 
 DTYPES: dict[str, np.dtype] = {

@@ -120,9 +120,10 @@ class Checkpoint:
             error = SaveError(
                 cause.errno,
                 f"{cause.strerror}: could not save epoch {int(run.epoch)} to {self._path}. Any "
-                "earlier checkpoint is whole, and this error's .run and .history hold the rest.",
+                "earlier checkpoint is whole, and this error's .run, .history and .best hold the "
+                "rest.",
             )
-            error.run, error.history = run, history
+            error.run, error.history, error.best = run, history, progress.best
             raise error from cause
         self._saved_epochs = len(history.loss)
         self._wait(monotonic() - began)

@@ -18,6 +18,7 @@ from jaxnet.core.programs.digest import Digest, joined, output_digests
 from jaxnet.core.programs.jitted import specs
 from jaxnet.core.sharding import with_automatic_axes
 from jaxnet.core.trees import Tree, float_info, is_inexact, is_real, refill
+from jaxnet.fast import cudnn
 from jaxnet.objective import Batch
 from jaxnet.train.checkpoints.storage import as_text, tree_digest
 from jaxnet.train.data.source import Source
@@ -172,6 +173,7 @@ def _results(plan: Plan, run: Run, batches: list[Batch], validation: Batch) -> d
 def _versions() -> dict[str, str]:
     found = {name: sys.modules[name].__version__ for name in TRACERS if name in sys.modules}
     setting = f"{jax.default_backend()} {jax.sharding.get_abstract_mesh().axis_sizes}"
+    setting += f" {cudnn.widest_head()}"  # the card decides whether attention is traced as cuDNN's
     return found | {"jaxnet": _source_digest(), "devices": setting}
 
 
