@@ -10,6 +10,7 @@ from jaxnet.check.access.compiled import Task
 from jaxnet.check.access.pairs import of_pair
 from jaxnet.check.access.pullbacks import (
     as_called,
+    as_reference,
     forward_mode,
     of_gradient,
     of_transform,
@@ -55,8 +56,8 @@ def check_grad(
         params = combine(floats, private(others))
         return gradients_for("grad_f(params)", grad_f(params), params)
 
-    trusted = reference and scalar_function(reference, others)
     called = as_called(f, scalar_function(f, others), floats)
+    trusted = reference and as_reference(reference, scalar_function(reference, others), called)
     subject = of_gradient(called.function, called.rule(gradient), trusted)
     subject = replace(subject, source=source_of(grad_f))
     rows = check(title_of(grad_f, f), subject, called.floats, None, seed, rtol=rtol)

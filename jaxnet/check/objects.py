@@ -75,7 +75,7 @@ def watch_for_changes(root: Any) -> Callable[[], bool]:
     def state() -> tuple[list[Any], list[int]]:
         values = [reference.value for reference in references_from([root])]
         arrays = (a for a in values if type(a) is np.ndarray and not a.dtype.hasobject)
-        return values, [zlib.crc32(a.ravel("K").view(np.uint8)) for a in arrays]
+        return values, [zlib.crc32(a.ravel("K").view(np.uint8).data) for a in arrays]
 
     def has_changed() -> bool:
         values, checksums = state()

@@ -72,3 +72,34 @@ def test_the_second_order_passes_through_the_cotangent(bug):
     found = report(f, normal(3), order=2)
     assert [row.verdict for row in found.rows] == ["ok", "ok", "wrong" if bug else "ok"]
     assert found.rows[2].leaf == "dy"
+
+
+def test_each_call_gets_its_own_labels():
+    def forward(z, labels):
+        kept = labels >= 0
+        labels *= kept
+        return z[labels] * kept
+
+    def forgetful(dy, z, labels):
+        return np.bincount(labels, dy, len(z)), None
+
+    labels = np.array([2, -1])
+    assert (
+        jn.check_rule(forward, forgetful, np.arange(3.0), labels, raises=False).verdict == "wrong"
+    )
+    assert labels.tolist() == [2, -1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_numpy_code_with_state_never_gets_a_tracer(dtype):
+    got = []
+
+    def square(x):
+        got.append(type(x))
+        return (x * x).sum()
+
+    x = np.arange(3, dtype=dtype)
+    assert jn.check_rule(square, lambda dy, x: got.append(type(dy)) or 2 * dy * x, x)
+    assert jn.check_grad(lambda x: (x * x).sum(), lambda x: 2 * x, x, reference=square)
+    assert jn.numerical_grad(square, x) == pytest.approx(2 * x, abs=1e-4)
+    assert not any(issubclass(kind, jax.core.Tracer) for kind in got)

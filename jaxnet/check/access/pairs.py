@@ -13,7 +13,7 @@ import numpy as np
 from jaxnet.check.access import tensors
 from jaxnet.check.access.adapters import Arrays, is_float, is_tensor
 from jaxnet.check.access.compiled import Function, Subject, Task
-from jaxnet.check.access.pullbacks import as_called
+from jaxnet.check.access.pullbacks import as_called, as_reference
 from jaxnet.check.access.sessions import Caller, Habit, Input, Pass
 from jaxnet.check.signatures import label_of, parameter_names, source_of
 from jaxnet.core.trees import Tree, combine, gradients_for, partition, refill
@@ -57,8 +57,8 @@ def of_pair(
             return opened.gradients()
 
     called = as_called(forward, on_floats(forward), floats)
-    subject = Subject(called.function, called.rule(pullback), reference and on_floats(reference))
-    task = Task(subject, called.floats, None)
+    trusted = reference and as_reference(reference, on_floats(reference), called)
+    task = Task(Subject(called.function, called.rule(pullback), trusted), called.floats, None)
     return task.but(names=pair.names, caller=Caller(session, HABITS), source=source_of(backward))
 
 

@@ -203,6 +203,11 @@ def as_called(f: Callable[..., Tree], function: Function, floats: Tree) -> AsCal
     return AsCalled(arrays if jit_if_faithful(function, arrays, None)[1] else floats, function)
 
 
+def as_reference(f: Callable[..., Tree], function: Function, called: AsCalled) -> Function:
+    """The same for a reference, which gets the arguments of the function that was `called`."""
+    return as_called(f, function, called.floats).function if called.is_numpy else function
+
+
 def _on_numpy(function: Callable[..., Tree]) -> Callable[..., Tree]:
     """NumPy refuses a tracer before the function gets it."""
     return lambda floats, *rest: function(jax.tree.map(np.array, floats), *rest)

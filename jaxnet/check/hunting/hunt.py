@@ -133,6 +133,7 @@ def summary(name: str, tried: Counter[str], is_jitted: bool) -> Row:
     left = {outcome: tried.pop(outcome, 0) for outcome in _NOT_JUDGED}
     kinds = ", ".join(f"{kind} ({count})" for kind, count in tried.items())
     hint = f"no fault was found at {tried.total()} points{', all under jit' * is_jitted}: {kinds}"
+    hint = hint if tried else "no other point was found at which to judge it"
     others = [_NOT_JUDGED[outcome].format(count) for outcome, count in left.items() if count]
     passes = tried.total() > max(FEWEST_INSIDE * left["outside"], left["inconclusive"])
     verdict: Verdict = "ok" if passes and not left["failed"] else "inconclusive"

@@ -46,7 +46,8 @@ def _like(values: Tensor, x: Tensor) -> Tensor:
         axis = next(i for i, size in enumerate(x.shape) if not isinstance(size, int))
         return torch.nested.nested_tensor_from_jagged(values, x.offsets(), x.lengths(), axis)
     if x.is_sparse:
-        return torch.sparse_coo_tensor(x.coalesce().indices(), values, x.shape).coalesce()
+        indices = x.coalesce().indices()
+        return torch.sparse_coo_tensor(indices, values, x.shape, check_invariants=False).coalesce()
     is_by_rows = x.layout in (torch.sparse_csr, torch.sparse_bsr)
     indices = (
         (x.crow_indices(), x.col_indices()) if is_by_rows else (x.ccol_indices(), x.row_indices())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxnet.check.access import strides
 from jaxnet.check.access.adapters import Array, adapter_of, are_equal, size_of
-from jaxnet.check.access.sessions import Habit
+from jaxnet.check.access.sessions import Habit, Session
 from jaxnet.check.attempts import Refusal, scope, skip, undoing, users_code
 from jaxnet.check.undo import ignore_warnings
 from jaxnet.check.uses.trial import Changed, Seen, Trial, copies, scaled
@@ -63,9 +63,10 @@ def used_twice(trial: Trial) -> Iterator[Seen]:
         raise Refusal("it writes over an input, so a second call would get other numbers")
     with trial.session() as session:
         both = session.twice()
-        _require_same_function(trial, both.outputs[len(trial.dy) :])
+        values = copies(both.outputs[len(trial.dy) :])
         both.backward(scaled(trial.dy, -1) + scaled(trial.dy, 2))
         gradients = session.gradients()
+    _require_same_function(trial, values)
     yield Seen("when one graph calls it twice", gradients)
 
 
@@ -83,10 +84,8 @@ def two_steps(trial: Trial) -> Iterator[Seen]:
     with trial.session() as session:
         session.forward().backward(scaled(trial.dy, -1))
         session.rewind()
-        second = session.forward()
-        _require_same_function(trial, second.outputs)
-        second.backward(scaled(trial.dy, 2))
-        gradients = session.gradients()
+        values, gradients = _step(session, scaled(trial.dy, 2))
+    _require_same_function(trial, values)
     yield Seen("when two steps add their gradients up in .grad", gradients)
 
 
@@ -96,10 +95,8 @@ def updated_inputs(trial: Trial) -> Iterator[Seen]:
         session.forward().backward(trial.dy)
         session.gradients()
         session.rewind()
-        later = session.forward()
-        _require_same_function(trial, later.outputs)
-        later.backward(trial.dy)
-        gradients = session.gradients()
+        values, gradients = _step(session, trial.dy)
+    _require_same_function(trial, values)
     yield Seen("after its inputs were updated in place, as an optimiser does", gradients)
 
 
@@ -107,12 +104,9 @@ def inputs_as_given(trial: Trial) -> Iterator[Seen | Changed]:
     with trial.session() as session:
         if (twins := session.share_memory()) is None:
             return
-        once = session.forward()
-        is_same = trial.has_values(once.outputs)
-        once.backward(trial.dy)
-        gradients = session.gradients()
+        values, gradients = _step(session, trial.dy)
     how = "on your own inputs, which are slices, are expanded or share memory"
-    if not is_same:
+    if not trial.has_values(values):
         yield Changed("output", f"the function gives other values {how}, than on copies of them")
     yield Seen(how, gradients, [sum(trial.plain[n] for n in same) for same in twins])
 
@@ -341,6 +335,14 @@ def _halves(count: int) -> Iterator[set[int]]:
     sets = [{i for i in everything if i >> bit & 1} for bit in bits] + [{0}] * (count > 2)
     for part in sets:
         yield from (part, everything - part)
+
+
+def _step(session: Session, dy: list[Array]) -> tuple[list[Array], list[Array]]:
+    """The outputs of a forward pass, and the gradients after its backward pass."""
+    once = session.forward()
+    values = copies(once.outputs)
+    once.backward(dy)
+    return values, session.gradients()
 
 
 def _require_same_function(trial: Trial, outputs: list[Array]) -> None:

@@ -130,7 +130,10 @@ class Trial:
         return set(self.caller.unseen)
 
     def has_values(self, outputs: Arrays) -> bool:
-        """Whether outputs are the function's values at the point, but for rounding."""
+        """Whether outputs are the function's values at the point, but for rounding.
+
+        It may call the function, and so must not be asked inside a session.
+        """
         site, layout = self.site, self.site.compiled.outputs
         if [tuple(y.shape) for y in outputs] != [leaf.shape for leaf in layout.leaves]:
             return False

@@ -1,0 +1,226 @@
+"""What a check of PyTorch code must not touch, and must not pass without having seen."""
+
+import io
+import pdb
+import types
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+import jaxnet as jn
+from tests.check.rules import report
+from tests.check.torch_rules import Gain, leaf, product, rule, torch, verdicts
+
+nn, F = torch.nn, torch.nn.functional
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+
+
+def elsewhere(f, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(f, *args).result()
+
+
+def test_the_accumulator_of_a_weight_keeps_its_hooks_and_is_never_run():
+    model, arrivals = nn.Linear(2, 2), []
+    accumulator = torch.autograd.graph.get_gradient_edge(model.weight).node
+    accumulator.register_hook(lambda *_: arrivals.append(1))
+    model.bias.register_post_accumulate_grad_hook(lambda _: arrivals.append(2))
+    assert "since they may step" in jn.check_vjp(model, leaf(2)).table()
+    assert not arrivals
+    model(leaf(2)).sum().backward()
+    assert sorted(arrivals) == [1, 2]
+
+
+def test_a_hook_that_changes_a_gradient_counts():
+    model = nn.Linear(2, 2)
+    model.bias.register_hook(lambda gradient: 2 * gradient)
+    assert verdicts(report(model, leaf(2))) == {"input": "ok", "weight": "ok", "bias": "wrong"}
+
+
+def test_another_thread_keeps_its_steps_and_its_random_numbers():
+    models, drawn = [nn.Linear(2, 2), nn.BatchNorm1d(2)], []
+
+    def train():
+        drawn.append(torch.rand(1).item())
+        models[1](leaf(3, 2)).sum().backward()
+        models[1].steps = len(drawn)
+
+    found = report(lambda x: (elsewhere(train), models[0](x))[1], leaf(2))
+    assert list(verdicts(found)) == ["x", "weight", "bias"]
+    assert models[1].steps == models[1].num_batches_tracked == len(drawn)
+    assert models[1].bias.grad.tolist() == [3 * len(drawn)] * 2
+    assert len(set(drawn)) > 0.99 * len(drawn)
+
+
+def test_two_threads_may_check_one_model():
+    model = nn.Sequential(nn.Dropout(), Gain(product(), width=2))
+    weight = model[1].weight
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(partial(jn.check_vjp, model), [leaf(3, 2), leaf(2, 2)]))
+    assert model[1].weight is weight
+
+
+@pytest.mark.parametrize("dw", [1, 2])
+def test_a_model_that_runs_in_a_worker_thread_is_checked(dw):
+    model, bias = nn.Sequential(nn.BatchNorm1d(4, affine=False), Gain(product(dw=dw))), leaf(4)
+    found = report(lambda x: elsewhere(lambda: model(2 * x) + bias), leaf(3, 4))
+    assert verdicts(found) == {"x": "ok", "1.weight": "ok" if dw == 1 else "wrong", "bias": "ok"}
+    assert (model[0].num_batches_tracked, model[1].weight.grad, bias.grad) == (0, None, None)
+
+
+def test_a_weight_that_is_read_only_at_other_points_is_spared_and_listed():
+    spare, x = nn.BatchNorm1d(2), leaf(3, 2)
+    start = x[0, 0].item()
+    found = jn.check_vjp(lambda x: x if abs(x[0, 0] - start) < 0.1 else x + 0 * spare(x), x)
+    assert {cause.partition(":")[0] for cause in found.skipped} >= {"spare.weight", "spare.bias"}
+    assert (spare.num_batches_tracked, spare.weight.grad) == (0, None)
+
+
+def scale_and_count(x, w, count):
+    count.add_(1)
+    return F.dropout(x * w)
+
+
+def test_torchscript_gets_stand_ins_and_its_dropout_is_held_fixed():
+    scripted, held = torch.jit.script(scale_and_count), (leaf(8), torch.zeros(()))
+    model = torch.jit.script(nn.BatchNorm1d(8))
+    found = jn.check_vjp(lambda x: scripted(model(x), *held), leaf(3, 8))
+    assert list(verdicts(found)) == ["x", "weight", "bias", "tensor[8]"]
+    assert (held[0].grad, held[1], model.weight.grad, model.num_batches_tracked) == (
+        None,
+        0,
+        None,
+        0,
+    )
+
+
+@pytest.mark.parametrize("hold", [tuple, list, lambda a: dict(enumerate(a))])
+def test_a_weight_is_found_in_any_container(hold):
+    weights, wrong = hold([leaf(4)]), product(dw=2)
+    assert verdicts(report(lambda x: wrong(x, weights[0]), leaf(3, 4)))["tensor[4]"] == "wrong"
+    assert weights[0].grad is None
+
+
+def test_state_in_a_variable_or_in_an_argument_is_put_back():
+    total = before = torch.zeros(2)
+    cache = types.SimpleNamespace(keys=[torch.ones(2)])
+
+    def f(x, cache):
+        nonlocal total
+        total = total + x.detach()
+        cache.keys.append(x)
+        return sum(cache.keys) ** 2
+
+    assert jn.check_vjp(f, leaf(2), cache)
+    assert total is before
+    assert len(cache.keys) == 1
+
+
+def test_a_weight_that_the_function_caches_is_the_users_afterwards():
+    model, cache = nn.Linear(2, 2), {}
+    assert jn.check_vjp(lambda x: model(x) @ cache.setdefault("w", model.weight), leaf(2))
+    assert cache["w"] is model.weight
+
+
+def test_forward_mode_takes_a_weight_that_no_module_holds():
+    weight = leaf(3, seed=1)
+    assert list(verdicts(jn.check_jvp(lambda x: x * weight, leaf(3)))) == ["x", "weight"]
+
+
+def test_a_pair_neither_changes_nor_trains_what_it_closes_over():
+    norm, labels = nn.BatchNorm1d(2), torch.tensor([1, -1, 0])
+
+    def forward(x, labels):
+        return norm(x) * labels.clamp_(min=0)[:, None]
+
+    def backward(dy, x, labels):
+        forward(x.requires_grad_(), labels).backward(dy)
+        return x.grad, None
+
+    assert jn.check_rule(forward, backward, leaf(3, 2), labels)
+    assert (norm.num_batches_tracked, norm.weight.grad, labels[1]) == (0, None, -1)
+
+
+def doubled():
+    return rule(lambda ctx, x: 1 * x, lambda ctx, dy: 2 * dy, "Doubled")
+
+
+def test_audit_sees_rules_at_a_debuggers_prompt_and_under_a_profiler():
+    found = []
+    names = {"audit": lambda: found.append(jn.audit(doubled(), leaf(2), raises=False).verdict)}
+    prompt = pdb.Pdb(stdin=io.StringIO("audit()\nquit\n"), stdout=io.StringIO(), readrc=False)
+    prompt.run("pass", names)
+    with torch.profiler.profile(with_stack=True):
+        names["audit"]()
+        assert jn.search(torch.take, leaf(3), torch.tensor([0, 2]), budget=1)
+    assert found == ["wrong", "wrong"]
+
+
+def test_audit_does_not_pass_a_rule_that_it_could_not_record():
+    wrong, right = doubled(), product()
+    found = jn.audit(lambda x: elsewhere(wrong, right(x, x[0])), leaf(2, 2), raises=False)
+    assert [(row.rule.split()[0], row.verdict) for row in found.rows if row.fails] == [
+        ("Doubled", "inconclusive")
+    ]
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("check", [jn.check_vjp, jn.check_jvp])
+def test_a_padding_row_is_frozen(check, is_tied):
+    table, tokens = nn.Embedding(3, 2, padding_idx=-1), torch.tensor([0, 2, 2, 1])
+    found = check(lambda t: table(t).exp() @ (table.weight.T if is_tied else torch.ones(2)), tokens)
+    assert "Row 2 of weight is a padding_idx" in found.table()
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_hand_written_lookup_must_keep_it_frozen(leaks):
+    def backward(ctx, dy):
+        tokens, table = ctx.saved_tensors
+        return None, torch.zeros_like(table).index_add(
+            0, tokens, dy * (leaks | (tokens > 0))[:, None]
+        )
+
+    lookup = rule(lambda ctx, t, w: F.embedding(t, w, padding_idx=0), backward)
+    assert bool(report(lookup, torch.tensor([0, 2]), leaf(3, 2))) is not leaks
+
+
+@pytest.mark.parametrize("check", [jn.check_vjp, partial(jn.search, budget=2)])
+def test_jagged_and_sparse_arguments(check):
+    jagged = torch.nested.nested_tensor_from_jagged(leaf(3, 2).detach(), torch.tensor([0, 1, 3]))
+    assert check(lambda x, w: x.sin() * w, jagged.requires_grad_(), torch.tensor(2.0))
+    assert check(lambda x: doubled()(x.values()), jagged, raises=False).verdict == "wrong"
+    assert "constant" not in check(torch.sparse.mm, torch.eye(2).to_sparse(), leaf(2, 2)).table()
+    with pytest.raises(TypeError, match="is nested"):
+        jn.audit(torch.sin, jagged)
+
+
+class WithoutDoubles(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if torch.is_tensor(result) and result.dtype == torch.float64:
+            raise TypeError("this device has no float64")
+        return result
+
+
+@pytest.mark.parametrize("check", [jn.check_vjp, jn.audit, partial(jn.search, budget=4)])
+@pytest.mark.parametrize("rows", [2, 200])
+def test_a_device_without_float64(check, rows):
+    with WithoutDoubles():
+        assert check(Gain(product()), leaf(rows, 4))
+        assert check(Gain(product(dw=2)), leaf(rows, 4), raises=False).verdict == "wrong"
+
+
+def test_an_accelerators_generator_is_held_fixed(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    backend = types.SimpleNamespace(
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        get_rng_state=lambda device: generator.get_state(),
+        set_rng_state=lambda state, device: generator.set_state(state),
+    )
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: "mps")
+    monkeypatch.setattr(torch, "get_device_module", lambda device: backend)
+    before = generator.get_state()
+    assert jn.check_vjp(lambda x: x * torch.rand(3, generator=generator), leaf(3))
+    assert torch.equal(generator.get_state(), before)
