@@ -99,7 +99,8 @@ def search(
     with np.errstate(all="ignore"), progress_bar("point", budget or BUDGET, after=PATIENCE) as bar:
         hunt = Hunt(target, budget or BUDGET, pace, np.random.default_rng(seed), bar)
         if start.verdict == "wrong":
-            found = hunt.shrunk(Candidate("", target.example, target.example))
+            example = target.example
+            found = hunt.shrunk(Candidate("", example, example)) if example else None
             return conclude(
                 found_at(target, start, args, ORDINARY) if found is None else found, raises
             )

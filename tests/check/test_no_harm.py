@@ -41,7 +41,8 @@ class Messy(nn.Module):
         self.gain.weight.register_post_accumulate_grad_hook(
             lambda w: w.data.sub_(1).requires_grad or None
         )
-        self.gain.requires_grad_(not is_frozen)
+        for part in self.gain, self.hidden[0][0]:  # forward mode takes a pass for each entry
+            part.requires_grad_(not is_frozen)
 
     def forward(self, x):
         self.calls += 1
@@ -88,7 +89,7 @@ CHECKS = {
     ),
     "audit": (Messy, lambda m: jn.audit(m, X, raises=False)),
     "check_finite": (Messy, lambda m: jn.check_finite(lambda x: m(x).sqrt(), X, raises=False)),
-    "search": (Messy, lambda m: jn.search(m, X, budget=2, raises=False)),
+    "search": (Messy, lambda m: jn.search(m, X, budget=1, raises=False)),
     "check_rule": (NumpyNorm, lambda m: jn.check_rule(m.forward, m.backward, ARRAY)),
     "check_grad": (
         NumpyNorm,

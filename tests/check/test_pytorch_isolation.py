@@ -1,11 +1,13 @@
 """What a check of PyTorch code must not touch, and must not pass without having seen."""
 
+import importlib
 import io
 import pdb
 import types
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 
 import jaxnet as jn
@@ -195,6 +197,22 @@ def test_jagged_and_sparse_arguments(check):
         jn.audit(torch.sin, jagged)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse .* beta")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.jagged])
+def test_a_searchs_line_makes_a_sparse_argument_again(layout):
+    def f(x):
+        return doubled()(x.values() if x.is_nested else x.to_dense())
+
+    x = torch.tensor([[1.0, 0], [0, 2], [3, 0]])
+    if layout == torch.jagged:
+        x = torch.nested.nested_tensor_from_jagged(x, torch.tensor([0, 1, 3]))
+    else:
+        x = x.to_sparse(layout=layout)
+    line = jn.search(f, x.requires_grad_(), raises=False).line
+    with pytest.raises(jn.GradientError, match="gives 2 times"):
+        eval(line, {"f": f, "jn": jn, "np": np, "torch": torch})
+
+
 class WithoutDoubles(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
@@ -224,3 +242,13 @@ def test_an_accelerators_generator_is_held_fixed(monkeypatch):
     before = generator.get_state()
     assert jn.check_vjp(lambda x: x * torch.rand(3, generator=generator), leaf(3))
     assert torch.equal(generator.get_state(), before)
+
+
+def test_an_earlier_pytorch_is_refused(monkeypatch):
+    package, version = importlib.import_module("jaxnet.check.pytorch"), type(torch.__version__)
+    for supported in "2.7.0a0+git", "2.10.1":
+        monkeypatch.setattr(torch, "__version__", version(supported))
+        importlib.reload(package)
+    monkeypatch.setattr(torch, "__version__", version("2.6.0+cu124"))
+    with pytest.raises(ImportError, match=r"PyTorch 2\.6\.0\+cu124, expected 2\.7 or later"):
+        importlib.reload(package)

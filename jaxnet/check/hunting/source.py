@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnet.check.access.adapters import TORCH, is_tensor
+from jaxnet.check.access.adapters import TORCH, is_dense, is_tensor
 from jaxnet.check.access.tensors import ALIGNMENT, reach_of
 from jaxnet.core.trees import Tree, is_array, is_inexact
 
@@ -36,7 +36,7 @@ class _Text(str):
 
 def _source(leaf: Any) -> str:
     if is_tensor(leaf):
-        return _tensor(leaf)
+        return _tensor(leaf) if is_dense(leaf) else _sparse(leaf)
     if not is_array(leaf):
         return repr(leaf)
     if jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -57,6 +57,15 @@ def _tensor(leaf: Any) -> str:
         f"as_strided{tuple(leaf.shape), leaf.stride(), offset}",
     )
     return f"torch.tensor({memory}, {options}).{view}.requires_grad_({leaf.requires_grad})"
+
+
+def _sparse(leaf: Any) -> str:
+    from jaxnet.check.pytorch import sparse
+
+    name, keywords = sparse.constructor_of(leaf)
+    keywords["values"] = sparse.values_of((leaf.detach(),))[0]
+    given = ", ".join(f"{key}={_source(value)}" for key, value in keywords.items())
+    return f"torch.{name}({given}).requires_grad_({leaf.requires_grad})"
 
 
 def _values(array: Any) -> str:

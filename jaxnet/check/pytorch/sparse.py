@@ -1,6 +1,7 @@
 """Sparse and jagged arguments, as functions of the values that they store."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -41,15 +42,24 @@ def dense(y: Tensor) -> Tensor:
     return torch.cat([part.flatten() for part in y.unbind()]) if y.is_nested else y.to_dense()
 
 
-def _like(values: Tensor, x: Tensor) -> Tensor:
+def constructor_of(x: Tensor) -> tuple[str, dict[str, Any]]:
+    """The function of `torch` that makes such a tensor, and all its keywords but `values`."""
     if x.layout == torch.jagged:
         axis = next(i for i, size in enumerate(x.shape) if not isinstance(size, int))
-        return torch.nested.nested_tensor_from_jagged(values, x.offsets(), x.lengths(), axis)
+        keywords = {"offsets": x.offsets(), "lengths": x.lengths(), "jagged_dim": axis}
+        return "nested.nested_tensor_from_jagged", keywords
+    keywords = {"size": tuple(x.shape), "check_invariants": False}
     if x.is_sparse:
         indices = x.coalesce().indices()
-        return torch.sparse_coo_tensor(indices, values, x.shape, check_invariants=False).coalesce()
+        return "sparse_coo_tensor", keywords | {"indices": indices, "is_coalesced": True}
     is_by_rows = x.layout in (torch.sparse_csr, torch.sparse_bsr)
-    indices = (
-        (x.crow_indices(), x.col_indices()) if is_by_rows else (x.ccol_indices(), x.row_indices())
-    )
-    return torch.sparse_compressed_tensor(*indices, values, x.shape, layout=x.layout)
+    return "sparse_compressed_tensor", keywords | {
+        "compressed_indices": x.crow_indices() if is_by_rows else x.ccol_indices(),
+        "plain_indices": x.col_indices() if is_by_rows else x.row_indices(),
+        "layout": x.layout,
+    }
+
+
+def _like(values: Tensor, x: Tensor) -> Tensor:
+    name, keywords = constructor_of(x)
+    return attrgetter(name)(torch)(values=values, **keywords)
