@@ -35,6 +35,7 @@ from jaxnet.train.data.checks import (
     screen,
 )
 from jaxnet.train.data.opening import open_data
+from jaxnet.train.data.shuffle import shuffled
 from jaxnet.train.data.source import Source
 from jaxnet.train.devices.mesh import from_mesh, keep_whole, split_rows, to_mesh, using
 from jaxnet.train.devices.processes import Processes
@@ -126,9 +127,9 @@ class Evaluation:
                 again = self._tally(params, replace(mode, key=key), epoch)[1][name]
                 return bool(abs(again - means[name]) > 0)
 
-            shuffled, sizes = self._shuffled_tallies(params, mode, epoch)
+            other, sizes = self._shuffled_tallies(params, mode, epoch)
             name, eps = self._source.name, self.batching.eps
-            require_same_means(name, total, shuffled, sizes, eps, tested or list(means), is_random)
+            require_same_means(name, total, other, sizes, eps, tested or list(means), is_random)
         return means
 
     def _tally(self, params: Params, mode: Mode, epoch: int) -> tuple[Tally, dict[str, Any], int]:
@@ -236,7 +237,7 @@ def _in_other_batches(
         found = model.tally(params, split_rows(batch), replace(own, mask=mask))
         return jax.tree.map(jnp.atleast_1d, found)
 
-    order = jax.random.permutation(jax.random.key(0), count_rows(data))
+    order = shuffled(jax.random.key(0), count_rows(data))
     tallies = in_batches(tally, order, size, replace(mode, mask=None), None)
     return keep_whole((tallies.total(), jax.tree.map(abs, tallies).total()))  # type: ignore[no-any-return]
 

@@ -164,3 +164,12 @@ def test_a_notebook_shows_the_map_of_an_error_too(monkeypatch):
     error._render_traceback_()
     assert len(shown) == 1
     assert shown[0]["text/html"].startswith('<img src="data:image/png;base64,')
+
+
+@pytest.mark.parametrize(
+    ("slope", "ending"), [(0, "."), (2, ", and is 50% of the gradient's length.")]
+)
+def test_an_error_is_no_share_of_a_true_gradient_of_zero(slope, ending):
+    (row,) = report(with_rule(lambda x: slope * x, lambda dy, x: (dy,)), normal(8)).rows
+    spread = jn.Report((replace(row, errors=replace(row.errors, off=None)),))
+    assert f"The error is spread over the entries{ending}" in " ".join(str(spread).split())
