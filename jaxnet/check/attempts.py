@@ -21,8 +21,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jaxnet.check.objects import Snapshot
-from jaxnet.check.signatures import closed_over, is_module
+from jaxnet.check.objects import Snapshot, references_from
+from jaxnet.check.signatures import is_module
 from jaxnet.check.undo import UndoLog, close_stranded_blocks
 
 P = ParamSpec("P")
@@ -156,13 +156,21 @@ def _keep_settings(undo: UndoLog) -> None:
 
 
 def _keep_layers(undo: UndoLog, given: list[Any]) -> None:
-    """Put back the state of each object with a `forward` that the given functions have at hand.
+    """Put back the state of each object with a `forward` or a `backward` that the given ones reach.
 
     A PyTorch module is put back after every call instead.
     """
-    at_hand = {id(a): a for f in given if callable(f) for a in closed_over(f).values()}.values()
-    if layers := [a for a in at_hand if hasattr(type(a), "forward") and not is_module(a)]:
-        snapshot = Snapshot(layers, is_apart=is_module)
+
+    def is_pytorchs(item: Any) -> bool:
+        return is_module(item) or hasattr(type(item), "__torch_function__")
+
+    def is_layer(item: Any) -> bool:
+        has_pass = hasattr(type(item), "forward") or hasattr(type(item), "backward")
+        return has_pass and not is_pytorchs(item)
+
+    reached = given + [reference.value for reference in references_from(given, is_pytorchs)]
+    if layers := {id(item): item for item in reached if is_layer(item)}:
+        snapshot = Snapshot(layers.values(), is_pytorchs)
         undo.add(snapshot.restore)
         undo.add(snapshot.copy_arrays())
 

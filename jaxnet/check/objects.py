@@ -51,9 +51,43 @@ class Reference(NamedTuple):
         elif not isinstance(self.holder, list | deque) or self.key < len(self.holder):
             self.holder[self.key] = value
 
+    def added(self) -> list[Any]:
+        """What is there now, if that is no longer `value`."""
+        return [] if (held := self.get()) is self.value else [held]
+
+    def restore(self) -> None:
+        if self.get() is not self.value:
+            self.set(self.value)
+
 
 class _Attribute(str):
     """The key of what is set by `setattr`."""
+
+
+def attribute_of(item: Any, name: str) -> Reference:
+    return Reference(getattr(item, name, None), item, _Attribute(name))
+
+
+class Members(NamedTuple):
+    """A dict, list, set or deque, and what it held at one time."""
+
+    container: Any
+    listed: list[Any]
+
+    def added(self) -> list[Any]:
+        """What it holds now, and did not then."""
+        then = set(map(id, self.listed))
+        return [member for member in _listed(self.container) if id(member) not in then]
+
+    def restore(self) -> None:
+        container, then = self
+        if (container or then) and not _are_same(_listed(container), then):
+            _refill(container, then)
+
+
+def members_of(items: Iterable[Any]) -> list[Members]:
+    """What each of the containers among these holds now."""
+    return [Members(item, _listed(item)) for item in items if issubclass(type(item), _CONTAINERS)]
 
 
 def references_from(
@@ -90,7 +124,7 @@ class Snapshot:
 
     Attributes:
         references: Every reference that was followed.
-        containers: The dicts, lists, sets and deques among all that.
+        members: What the containers among all that hold.
     """
 
     def __init__(self, roots: Iterable[Any], is_apart: Callable[[Any], bool]) -> None:
@@ -106,8 +140,7 @@ class Snapshot:
             seen |= new.keys()
             self.references += references
         self._arrays = [a for a in found.values() if type(a) is np.ndarray and a.flags.writeable]
-        self.containers = [a for a in found.values() if issubclass(type(a), _CONTAINERS)]
-        self._members = list(map(_listed, self.containers))
+        self.members = members_of(found.values())
         self._slots = [a for a in self.references if type(a.key) is _Attribute]
         self._generators = [step for a in found.values() for step in _rewinding(a)]
 
@@ -117,12 +150,10 @@ class Snapshot:
 
     def restore(self) -> None:
         """Put back what has been rebound, added or removed, and the state of any generator."""
-        for container, then in zip(self.containers, self._members, strict=True):
-            if (container or then) and not _are_same(_listed(container), then):
-                _refill(container, then)
+        for members in self.members:
+            members.restore()
         for slot in self._slots:
-            if slot.get() is not slot.value:
-                slot.set(slot.value)
+            slot.restore()
         for rewind in self._generators:
             rewind()
 
@@ -146,6 +177,7 @@ def _contents(item: Any) -> list[Reference]:
     found = []
     if issubclass(kind, dict) or kind.__name__ == "OrderedDictWrapper":  # TorchScript's dict
         found = [Reference(value, item, key) for key, value in list(item.items())]
+        found += [Reference(entry.key) for entry in found if type(entry.key) is not str]
     elif issubclass(kind, list | deque):
         found = [Reference(value, item, i) for i, value in enumerate(list(item))]
     elif issubclass(kind, tuple | set | frozenset):
@@ -154,8 +186,7 @@ def _contents(item: Any) -> list[Reference]:
         return found
     if issubclass(kind, type | ModuleType):
         return found
-    for name in _slots(kind):
-        found.append(Reference(getattr(item, name, None), item, _Attribute(name)))
+    found += [attribute_of(item, name) for name in _slots(kind)]
     return [*found, Reference(vars(item))] if kind.__dictoffset__ else found
 
 

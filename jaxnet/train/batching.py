@@ -6,7 +6,7 @@ none. So its data is evaluated whole where that fits, and else its batches are p
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import NamedTuple
 
 import jax
@@ -30,11 +30,14 @@ WHOLE_BYTES = 2**26
 LOSS_TOLERANCE, METRIC_TOLERANCE = 1e-4, 1e-3
 """The relative change that other batches may bring. Rounding can tip a prediction in a metric."""
 
+NOISE_MARGIN, NOISE_DRAWS = 30, 3
+"""A random loss may change by so many times the most that so many other keys change it."""
 
 IF_ALL_MISSING = (
     "If NaN marks a missing value, a batch may hold nothing else: return each batch's total weight "
     'as aux, {"weight": w}'
 )
+"""The advice for a loss that is not finite in some batch."""
 
 
 class Batching(NamedTuple):
@@ -62,7 +65,7 @@ def batching_for(model: Model, params: Params, data: Source, size: int, mode: Mo
         return params, specs(data.like, length), mode.for_rows(slice(length))
 
     def traced(length: int) -> Footprint | None:
-        with suppress(TypeError, ValueError):  # it is written for batches of one size
+        with suppress(TypeError, ValueError, IndexError, AssertionError):  # it takes one size only
             return footprint(model, *example(length))
         return None
 
@@ -103,11 +106,12 @@ def require_same_means(
     magnitudes: Tally,
     eps: float,
     wanted: Collection[str],
-    is_random: Callable[[str], bool],
+    noise: Callable[[str, int], float],
 ) -> None:
     """Refuse results that change when the examples are shuffled into batches of another size.
 
-    `magnitudes` sums the batches' absolute values. A result that `is_random` cannot be tested.
+    `magnitudes` sums the batches' absolute values. `noise(key, draw)` is how far a result moves
+    under another random key.
     """
     ours, theirs, scales = (
         jax.device_get(tally).means() for tally in (usual, shuffled, magnitudes)
@@ -115,13 +119,15 @@ def require_same_means(
     for key in wanted:
         share = max(LOSS_TOLERANCE if key == "loss" else METRIC_TOLERANCE, 2 * eps)
         atol = share * np.nan_to_num(scales[key], posinf=0)
-        if not np.isclose(ours[key], theirs[key], 0, atol, equal_nan=True) and not is_random(key):
+        rooms = chain([0.0], (NOISE_MARGIN * noise(key, draw) for draw in range(NOISE_DRAWS)))
+        if not any(np.isclose(ours[key], theirs[key], 0, atol + a, equal_nan=True) for a in rooms):
             raise ValueError(
                 f"the objective's {key!r} on {name} is {ours[key]:.6g} in the usual batches and "
                 f"{theirs[key]:.6g} in others, expected the same: it is no mean over the examples "
                 "whose weights can be read, and the data is too large or a stream, so it cannot be "
                 'evaluated whole. Return each batch\'s total weight as aux, {"weight": w}, or make '
-                "all the data one batch."
+                "all the data one batch. Compute a function of a mean, such as a perplexity, from "
+                "the mean afterwards."
             )
 
 

@@ -122,14 +122,14 @@ class Evaluation:
         total, means, batches = self._tally(params, mode, epoch)
         if self.batching.is_tested and batches > 1 and tested != ():
 
-            def is_random(name: str) -> bool:
-                key = None if mode.key is None else jax.random.fold_in(mode.key, 1)
+            def noise(name: str, draw: int) -> float:
+                key = None if mode.key is None else jax.random.fold_in(mode.key, draw + 1)
                 again = self._tally(params, replace(mode, key=key), epoch)[1][name]
-                return bool(abs(again - means[name]) > 0)
+                return float(jnp.nan_to_num(abs(again - means[name])))
 
             other, sizes = self._shuffled_tallies(params, mode, epoch)
             name, eps = self._source.name, self.batching.eps
-            require_same_means(name, total, other, sizes, eps, tested or list(means), is_random)
+            require_same_means(name, total, other, sizes, eps, tested or list(means), noise)
         return means
 
     def _tally(self, params: Params, mode: Mode, epoch: int) -> tuple[Tally, dict[str, Any], int]:
@@ -158,10 +158,10 @@ class Evaluation:
     def _parts(
         self, mode: Mode, epoch: int, joins: bool = False
     ) -> Iterator[tuple[Batch, int, Mode, int | None]]:
-        """Each on the devices, with the size of its batches, its mode and its first example.
+        """Each part of the data on the devices, its batch size, its mode and its first example.
 
-        That is None for a part that is all the data. If it `joins`, a part holds many of a stream's
-        batches.
+        The last is None for a part that is all the data. If it `joins`, a part holds many of a
+        stream's batches.
         """
         size, source, first = self.batching.size, self._source, 0
         if source.fits:

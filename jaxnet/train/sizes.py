@@ -36,7 +36,7 @@ class Footprint(NamedTuple):
 
 
 def footprint(model: Model, params: Params, batch: Batch, mode: Mode) -> Footprint:
-    """That of one batch, from its shapes alone."""
+    """The footprint of one batch, from its shapes alone."""
     return Footprint(*thaw(Jitted(_footprint, model).shapes(params, batch, mode)))
 
 

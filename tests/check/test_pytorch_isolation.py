@@ -125,6 +125,47 @@ def test_a_weight_that_the_function_caches_is_the_users_afterwards():
     assert cache["w"] is model.weight
 
 
+@pytest.mark.parametrize("hold", [lambda w: w.T, lambda w: [2 * w.T]])
+def test_what_it_computes_from_a_weight_is_not_left_in_its_cache(hold):
+    model, cache, x = nn.Linear(2, 2, bias=False), {}, torch.ones(2, 2)
+
+    def f(x):
+        return x @ cache.setdefault("transposed", hold(model.weight))[0]
+
+    found = report(f, x, skip=["two_steps", "updated_inputs"])
+    assert (found.verdict, cache) == ("ok", {})
+
+
+@pytest.mark.parametrize("check", [jn.check_vjp, jn.audit])
+@pytest.mark.parametrize("hold", [set, dict.fromkeys, tuple, None])
+def test_code_that_knows_a_weight_by_identity_goes_the_same_way(check, hold):
+    model, wrong = nn.Linear(2, 2), doubled()
+    chosen = hold([model.weight]) if hold else {id(model.weight)}
+    model.weight.reads = torch.zeros(())
+
+    def f():
+        model.weight.reads += 1
+        is_chosen = id(model.weight) in (map(id, chosen) if hold else chosen)
+        return (wrong(model.weight) if is_chosen else model.weight) + model.bias
+
+    assert check(lambda x: x * f(), leaf(2), raises=False).verdict == "wrong"
+    assert (vars(model.weight), model.weight.grad) == ({"reads": 0}, None)
+
+
+def test_a_sparse_buffer_and_a_tensor_on_a_weight_are_spared():
+    model = nn.Linear(2, 2)
+    model.register_buffer("links", torch.eye(2).to_sparse())
+    model.weight.reads = torch.zeros(())
+
+    def f(x):
+        model.weight.reads.add_(1)
+        model.links.mul_(0.5)
+        return model(x)
+
+    assert jn.check_vjp(f, leaf(2))
+    assert (model.links.to_dense().tolist(), model.weight.reads) == ([[1, 0], [0, 1]], 0)
+
+
 def test_forward_mode_takes_a_weight_that_no_module_holds():
     weight = leaf(3, seed=1)
     assert list(verdicts(jn.check_jvp(lambda x: x * weight, leaf(3)))) == ["x", "weight"]
@@ -173,6 +214,12 @@ def test_a_padding_row_is_frozen(check, is_tied):
     table, tokens = nn.Embedding(3, 2, padding_idx=-1), torch.tensor([0, 2, 2, 1])
     found = check(lambda t: table(t).exp() @ (table.weight.T if is_tied else torch.ones(2)), tokens)
     assert "Row 2 of weight is a padding_idx" in found.table()
+
+
+def test_so_is_that_of_an_exported_lookup():
+    table, ids = leaf(3, 2), torch.tensor([0, 1, 2])
+    assert jn.check_vjp(lambda t: torch.ops.aten.embedding.default(t, ids, 1), table)
+    assert "padding" not in str(jn.check_vjp(lambda t: torch.embedding(t, ids, -1), table))
 
 
 @pytest.mark.parametrize("leaks", [False, True])

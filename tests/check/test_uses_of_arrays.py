@@ -103,3 +103,27 @@ def test_numpy_code_with_state_never_gets_a_tracer(dtype):
     assert jn.check_grad(lambda x: (x * x).sum(), lambda x: 2 * x, x, reference=square)
     assert jn.numerical_grad(square, x) == pytest.approx(2 * x, abs=1e-4)
     assert not any(issubclass(kind, jax.core.Tracer) for kind in got)
+
+
+class Centre:
+    def __init__(self):
+        self.mean, self.calls = np.zeros(2), 0
+
+    def __call__(self, x):
+        self.calls += 1
+        self.mean += x.mean(0)
+        return x - x.mean(0)
+
+    def backward(self, dy):
+        return dy - dy.mean(0)
+
+
+def test_a_layer_is_put_back_however_it_is_reached():
+    layers, given = {"body": [Centre()]}, Centre()
+    assert jn.check_rule(
+        lambda x, last: last(layers["body"][0](x)),
+        lambda dy, x, last: (last.backward(dy), None),
+        np.arange(6.0).reshape(3, 2),
+        given,
+    )
+    assert [(a.calls, a.mean.tolist()) for a in (given, *layers["body"])] == [(0, [0, 0])] * 2

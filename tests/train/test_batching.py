@@ -1,5 +1,6 @@
 """An outside model's loss over all the data, where its batches' losses do not simply average."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -96,3 +97,22 @@ def test_a_loss_that_samples_is_not_refused_for_its_noise(too_large):
 def test_under_a_transformation_the_data_is_taken_whole(too_large):
     found = jax.vmap(lambda w: jn.evaluate(model(jnp.nanmean), w, (X, Y)))(jnp.ones(2))
     assert found == pytest.approx([np.nanmean((X - Y) ** 2)] * 2, rel=1e-5)
+
+
+def test_faint_noise_does_not_excuse_a_large_gap(too_large):
+    def loss(w, batch, mode):
+        return jnp.nanmean((w * batch[0] - batch[1]) ** 2) + jax.random.normal(mode.key) / 1e3, None
+
+    f, y = jn.Stateful(jax.value_and_grad(loss, has_aux=True)), np.where(X < 1.45, Y, 1)
+    y[::50] = 9  # so that no batch is all NaN
+    with pytest.raises(ValueError, match="in the usual batches"):
+        jn.evaluate(f, 1.0, (X, y), mode=jn.Mode(KEY))
+
+
+def test_a_loss_may_assert_its_batch_size():
+    def mean(errors):
+        chex.assert_shape(errors, (100,))
+        return errors.mean()
+
+    found = jn.evaluate(model(mean), 1.0, (X, 0 * X), batch_size=100)
+    assert found == pytest.approx(np.mean(X**2))

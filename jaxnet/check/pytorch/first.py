@@ -274,7 +274,7 @@ _DRAWS = "The function draws random numbers, so the random state was held fixed"
 _COMPILED = "Compiled code ran compiled, apart from the few calls in which each operator is watched"
 _EAGER = (
     "The check ran without torch.compile, since the function holds a weight where no copy can take "
-    "its place, as in a tuple"
+    "its place, as in a tuple or a dict's keys"
 )
 _HOOKS = "The hooks that run once a gradient is accumulated were left out, since they may step"
 _PADDING = "Row {} of {} is a padding_idx, which PyTorch keeps frozen, so it was held fixed"

@@ -1,7 +1,8 @@
 """Stand-ins for the user's tensors, which a check never changes, nor gives a gradient.
 
 For one call, the attributes and variables that refer to a tensor refer to its stand-in, as under
-`functional_call`. So the stand-in reaches any code, also compiled, scripted or in C++.
+`functional_call`. So the stand-in reaches any code, also compiled, scripted or in C++. If only some
+of them could, none does, and `substitution` hands the stand-in to each operator.
 """
 
 from collections import OrderedDict
@@ -13,7 +14,7 @@ import torch
 from jaxnet.check.access.adapters import are_equal, is_dense
 from jaxnet.check.access.tensors import copy_like
 from jaxnet.check.attempts import scope
-from jaxnet.check.objects import Reference, Snapshot
+from jaxnet.check.objects import Reference, Snapshot, attribute_of
 from jaxnet.check.pytorch.compiler import lift_recompile_limit
 from jaxnet.check.pytorch.graphs import Module, Tensor, is_transformed
 from jaxnet.check.pytorch.lines import calling_frames
@@ -43,6 +44,8 @@ class Loan:
         undo.add(self._give_back)
         lift_recompile_limit()
         self._restore_later(reach.always_restored)
+        for tensor in reach.sparse.values():
+            self._redirect(tensor, tensor, tensor.clone())
 
     def leaf_like(self, tensor: Tensor, value: Tensor) -> Tensor:
         """A new leaf that holds `value`, with the layout, class and attributes of `tensor`."""
@@ -53,7 +56,7 @@ class Loan:
         if isinstance(tensor, torch.nn.Parameter) and type(copy) is torch.Tensor:
             copy = torch.Tensor._make_subclass(type(tensor), copy)
         for name, value in vars(tensor).items():
-            copy.__dict__[name] = value.copy() if type(value) in (dict, list, set) else value
+            copy.__dict__[name] = _own_copy(value) if name != "main_grad" else value
         if (main := getattr(tensor, "main_grad", None)) is not None:
             dtype = torch.promote_types(main.dtype, copy.dtype)
             copy.main_grad = torch.zeros_like(main, dtype=dtype)
@@ -79,12 +82,11 @@ class Loan:
         """Have all that refers to a tensor, or to its present stand-in, refer to this one."""
         present = self.stand_ins.get(id(tensor), tensor)
         self.stand_ins[id(tensor)], self.originals[id(stand_in)] = stand_in, tensor
-        for reference in self.reach.references.get(id(tensor), ()):
-            if reference.holder is not None:
-                held = reference.get()
-                if held is reference.value or held is present:
-                    self._rebound.append(reference)
-                    reference.set(stand_in)
+        if self.reach.is_rebindable(tensor):
+            self._redirect(tensor, present, stand_in)
+        else:  # no operator shows what Python code does to its attributes
+            self._rebound.append(attributes := attribute_of(tensor, "__dict__"))
+            attributes.set(vars(stand_in))
 
     def stand_in_for(self, tensor: Tensor) -> Tensor:
         """What an operator should get in place of a tensor. It may be borrowed only now."""
@@ -129,6 +131,14 @@ class Loan:
         is_replaced = any(a.value is tensor and a.get() is not stand_in for a in self._rebound)
         return is_replaced or not are_equal(stand_in.detach(), tensor.detach())
 
+    def _redirect(self, tensor: Tensor, present: Tensor, copy: Tensor) -> None:
+        for reference in self.reach.references[id(tensor)]:
+            if reference.holder is not None:
+                held = reference.get()
+                if held is reference.value or held is present:
+                    self._rebound.append(reference)
+                    reference.set(copy)
+
     def _restore_later(self, snapshots: Collection[Snapshot]) -> None:
         for snapshot in snapshots:
             self._snapshots[snapshot] = None
@@ -137,7 +147,7 @@ class Loan:
                 self._scope.kept.add(snapshot)
 
     def _give_references_back(self) -> None:
-        for reference in self._rebound:
+        for reference in reversed(self._rebound):
             reference.set(reference.value)
 
     def _give_back(self) -> None:
@@ -145,7 +155,16 @@ class Loan:
         self._give_references_back()
         for snapshot in self._snapshots:
             snapshot.restore()
+        for cache in self.reach.caches:
+            cache.restore()
         torch.clear_autocast_cache()  # it would keep the stand-ins' casts
+
+
+def _own_copy(attribute: Any) -> Any:
+    """A copy of a weight's attribute, if it is a plain container or a constant tensor."""
+    if type(attribute) is torch.Tensor and not attribute.requires_grad:
+        return attribute.clone()
+    return attribute.copy() if type(attribute) in (dict, list, set) else attribute
 
 
 def can_borrow(tensor: Any) -> bool:

@@ -27,9 +27,13 @@ class Padding(NamedTuple):
 
 def padding_in(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Padding]:
     """The padding row that a call of an operator looks up, if it does."""
-    if not any(func is lookup for lookup in _LOOKUPS):
+    if func is torch.embedding or func is torch.ops.aten.embedding.default:  # as exported code does
+        given = dict(zip(("weight", "input", "padding_idx"), args, strict=False)) | kwargs
+        given = given if given.get("padding_idx") != -1 and "input" in given else {}
+    elif any(func is lookup for lookup in _LOOKUPS):
+        given = inspect.signature(func).bind(*args, **kwargs).arguments
+    else:
         return []
-    given = inspect.signature(func).bind(*args, **kwargs).arguments
     if given.get("padding_idx") is None:
         return []
     row = given["padding_idx"] % len(given["weight"])

@@ -5,9 +5,16 @@ from typing import Any
 
 import jax
 
-from jaxnet.check.access.adapters import is_tensor
-from jaxnet.check.objects import Reference, Snapshot, references_from
-from jaxnet.check.pytorch.graphs import Tensor
+from jaxnet.check.access.adapters import is_dense, is_tensor
+from jaxnet.check.objects import (
+    LONGEST_CONTAINER,
+    Members,
+    Reference,
+    Snapshot,
+    members_of,
+    references_from,
+)
+from jaxnet.check.pytorch.graphs import Tensor, leaves_behind
 from jaxnet.check.signatures import is_module
 
 
@@ -20,6 +27,8 @@ class Reach:
         snapshots: For each module and for all that it holds, the state of the models that it is in.
         always_restored: The state of the objects among the arguments, and of the models without
             tensors. Nothing shows whether a call uses those.
+        caches: The variables and containers in which a call leaves what it computes from a weight.
+        sparse: The sparse and jagged tensors that take no gradient.
     """
 
     def __init__(
@@ -30,7 +39,9 @@ class Reach:
         self.references: dict[int, list[Reference]] = {}
         self.snapshots: dict[int, list[Snapshot]] = {}
         self.always_restored: list[Snapshot] = []
+        self.caches, self.sparse = list[Reference | Members](), dict[int, Tensor]()
         self._originals, self._roots = originals or {}, list[Any]()
+        self._places, self._integers = list[Reference | Members](), set[int]()
         roots = [*functions, *filter(callable, leaves := jax.tree.leaves(args))]
         for leaf in leaves:
             if not (is_tensor(leaf) or callable(leaf)):
@@ -45,6 +56,9 @@ class Reach:
             references = list(references_from(waiting, self._is_apart))
             modules = list(filter(is_module, [*waiting, *(a.value for a in references)]))
             self._note(references)
+            self._places += [a for a in references if a.holder is not None]
+            sized = (a.value for a in references if type(a.value) in (dict, list))
+            self._places += members_of(a for a in sized if len(a) <= LONGEST_CONTAINER)
             waiting = []
             for model in (module for module in modules if id(module) not in self.snapshots):
                 snapshots = self._take_snapshot(list(model.modules()), waiting)
@@ -56,16 +70,31 @@ class Reach:
         return self._originals.get(id(tensor), tensor)
 
     def is_rebindable(self, tensor: Tensor) -> bool:
-        """Whether it was found, and only in places that can be set, as a tuple's cannot."""
+        """Whether it was found, and a stand-in can take its place everywhere.
+
+        That cannot be done in a tuple, a set or a dict's keys, nor where its `id` is stored. Code
+        that compares identities would then tell the stand-in from the tensor, and go another way.
+        """
         references = self.references.get(id(tensor), ())
-        return bool(references) and all(a.holder is not None for a in references)
+        is_settable = bool(references) and all(a.holder is not None for a in references)
+        return is_settable and id(tensor) not in self._integers
 
     def replace_leaked(self, originals: Mapping[int, Tensor]) -> None:
-        """Where the function has cached a stand-in, put the tensor that it stood for."""
+        """Where the function has cached a stand-in, put the tensor that it stood for.
+
+        What it has computed from one would cut the weight off from its gradient for good, so that
+        is taken out again, now and after each later call.
+        """
         for reference in list(references_from(self._roots, self._is_apart)):
             if id(reference.value) in originals and reference.holder is not None:
                 reference.set(original := originals[id(reference.value)])
                 self._note([reference._replace(value=original)])
+        for place in self._places:
+            if added := place.added():
+                held = added + [a.value for a in references_from(added, self._is_apart)]
+                if not originals.keys().isdisjoint(leaves_behind(filter(is_tensor, held))):
+                    self.caches.append(place)
+                    place.restore()
 
     def _note(self, references: list[Reference]) -> None:
         for reference in references:
@@ -73,13 +102,17 @@ class Reach:
                 tensor = self.original(reference.value)
                 self.tensors[id(tensor)] = tensor
                 self.references.setdefault(id(tensor), []).append(reference)
+                if not (is_dense(tensor) or tensor.requires_grad):
+                    self.sparse[id(tensor)] = tensor
+            elif type(reference.value) is int:
+                self._integers.add(reference.value)
 
     def _is_apart(self, item: Any) -> bool:
         """Whether it is, or will be, in a snapshot."""
         return id(item) in self.snapshots or is_module(item)
 
-    def _take_snapshot(self, parts: list[Any], code: list[Any]) -> list[Snapshot]:
-        """The snapshots for the parts of one model, whose classes and functions join `code`.
+    def _take_snapshot(self, parts: list[Any], onward: list[Any]) -> list[Snapshot]:
+        """The snapshots for the parts of one model, whose other references join `onward`.
 
         No container is in two snapshots, so that none can undo what another restores.
         """
@@ -89,7 +122,9 @@ class Reach:
         together = list(dict.fromkeys([snapshot, *earlier]))
         values = [reference.value for reference in snapshot.references]
         self._note(snapshot.references)
-        for item in *parts, *snapshot.containers, *filter(is_tensor, values):
+        containers = (members.container for members in snapshot.members)
+        for item in *parts, *containers, *filter(is_tensor, values):
             self.snapshots[id(item)] = [*self.snapshots.get(id(item), ()), *together]
-        code += [*dict.fromkeys(map(type, new)), *filter(callable, values)]
+        onward += [*dict.fromkeys(map(type, new)), *filter(callable, values)]
+        onward += filter(None, map(vars, filter(is_tensor, values)))  # a weight's own attributes
         return together
