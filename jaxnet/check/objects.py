@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import os
 import random
 import sys
 import zlib
@@ -169,13 +170,18 @@ class Snapshot:
         return restore
 
 
+def is_torchscript_dict(item: Any) -> bool:
+    """Whether it is where a scripted module keeps its weights, in C++."""
+    return type(item).__name__ == "OrderedDictWrapper"
+
+
 def _contents(item: Any) -> list[Reference]:
     """What a container holds, or an object in its attributes. Code and classes hold nothing."""
     kind = type(item)
     if kind in _ATOMS or (kind in _COLLECTIONS and not 0 < len(item) <= LONGEST_CONTAINER):
         return []
     found = []
-    if issubclass(kind, dict) or kind.__name__ == "OrderedDictWrapper":  # TorchScript's dict
+    if issubclass(kind, dict) or is_torchscript_dict(item):
         found = [Reference(value, item, key) for key, value in list(item.items())]
         found += [Reference(entry.key) for entry in found if type(entry.key) is not str]
     elif issubclass(kind, list | deque):
@@ -297,4 +303,4 @@ _CONTAINERS = dict, list, set, deque
 _COLLECTIONS = {*_CONTAINERS, tuple, OrderedDict}
 _ATOMS = {type(None), bool, int, float, str, np.ndarray}
 _PLAIN = SimpleNamespace, UserDict, UserList
-_JAXNET = __file__.removesuffix("objects.py")
+_JAXNET = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -152,6 +152,17 @@ def test_code_that_knows_a_weight_by_identity_goes_the_same_way(check, hold):
     assert (vars(model.weight), model.weight.grad) == ({"reads": 0}, None)
 
 
+def test_such_a_weight_is_checked_in_torchscript_and_left_out_in_another_thread():
+    scripted, model = torch.jit.script(nn.Linear(2, 2, bias=False)), nn.Linear(2, 2, bias=False)
+    chosen, x = {scripted.weight, model.weight}, leaf(2)
+    found = jn.check_vjp(lambda x: chosen and scripted(x), x)
+    assert [(row.leaf, row.scale > 0) for row in found.rows] == [("x", True), ("weight", True)]
+    found = jn.check_vjp(lambda x: chosen and elsewhere(model, x), x)
+    assert [row.leaf for row in found.rows] == ["x"]
+    assert any("no copy could take its place" in cause for cause in found.skipped)
+    assert model.weight.grad is None
+
+
 def test_a_sparse_buffer_and_a_tensor_on_a_weight_are_spared():
     model = nn.Linear(2, 2)
     model.register_buffer("links", torch.eye(2).to_sparse())

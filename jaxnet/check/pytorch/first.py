@@ -154,10 +154,11 @@ class _Findings:
         seen, held = self.seen, self.given.reach.snapshots.keys()
         wanted = {id(a) for module in seen.session.loan.modules for a in state_of(module)}
         wanted |= held | seen.in_graph | seen.changed | self._reached | self.names.keys()
+        unseen = seen.missed.keys() - seen.in_graph  # their copies would seem to have no effect
         weights = [
             Slot(self._labels[key], tensor, is_lent=True)
             for key, tensor in self._read.items()
-            if key in wanted or isinstance(tensor, Parameter)
+            if key not in unseen and (key in wanted or isinstance(tensor, Parameter))
         ]
         return [*self.given.slots, *weights]
 
@@ -268,7 +269,7 @@ _UPSTREAM = "the function reads a tensor that was computed from it before the ch
 _EARLIER = "the function reads one of its tensors, which was taken for a constant"
 _CONSTANT = "the function closes over it and gives it no gradient, so it was taken for a constant"
 _MADE = "the function makes them itself, so call it once first if they are to be checked"
-_UNSEEN = "the function reads it where no copy could take its place, so it was taken for a constant"
+_UNSEEN = "the function reads it where no copy could take its place, so that use counts as constant"
 
 _DRAWS = "The function draws random numbers, so the random state was held fixed"
 _COMPILED = "Compiled code ran compiled, apart from the few calls in which each operator is watched"

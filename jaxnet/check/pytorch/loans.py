@@ -14,7 +14,7 @@ import torch
 from jaxnet.check.access.adapters import are_equal, is_dense
 from jaxnet.check.access.tensors import copy_like
 from jaxnet.check.attempts import scope
-from jaxnet.check.objects import Reference, Snapshot, attribute_of
+from jaxnet.check.objects import Reference, Snapshot, attribute_of, is_torchscript_dict
 from jaxnet.check.pytorch.compiler import lift_recompile_limit
 from jaxnet.check.pytorch.graphs import Module, Tensor, is_transformed
 from jaxnet.check.pytorch.lines import calling_frames
@@ -45,7 +45,7 @@ class Loan:
         lift_recompile_limit()
         self._restore_later(reach.always_restored)
         for tensor in reach.sparse.values():
-            self._redirect(tensor, tensor, tensor.clone())
+            self._redirect(reach.references[id(tensor)], tensor, tensor.clone())
 
     def leaf_like(self, tensor: Tensor, value: Tensor) -> Tensor:
         """A new leaf that holds `value`, with the layout, class and attributes of `tensor`."""
@@ -82,11 +82,13 @@ class Loan:
         """Have all that refers to a tensor, or to its present stand-in, refer to this one."""
         present = self.stand_ins.get(id(tensor), tensor)
         self.stand_ins[id(tensor)], self.originals[id(stand_in)] = stand_in, tensor
-        if self.reach.is_rebindable(tensor):
-            self._redirect(tensor, present, stand_in)
-        else:  # no operator shows what Python code does to its attributes
+        references = self.reach.references.get(id(tensor), [])
+        if not self.reach.is_rebindable(tensor):
+            # No operator shows what TorchScript reads, or what is done to the tensor's attributes.
+            references = [a for a in references if is_torchscript_dict(a.holder)]
             self._rebound.append(attributes := attribute_of(tensor, "__dict__"))
             attributes.set(vars(stand_in))
+        self._redirect(references, present, stand_in)
 
     def stand_in_for(self, tensor: Tensor) -> Tensor:
         """What an operator should get in place of a tensor. It may be borrowed only now."""
@@ -131,8 +133,8 @@ class Loan:
         is_replaced = any(a.value is tensor and a.get() is not stand_in for a in self._rebound)
         return is_replaced or not are_equal(stand_in.detach(), tensor.detach())
 
-    def _redirect(self, tensor: Tensor, present: Tensor, copy: Tensor) -> None:
-        for reference in self.reach.references[id(tensor)]:
+    def _redirect(self, references: list[Reference], present: Tensor, copy: Tensor) -> None:
+        for reference in references:
             if reference.holder is not None:
                 held = reference.get()
                 if held is reference.value or held is present:
