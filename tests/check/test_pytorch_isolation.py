@@ -138,6 +138,7 @@ def test_what_it_computes_from_a_weight_is_not_left_in_its_cache(hold):
 
 @pytest.mark.parametrize("check", [jn.check_vjp, jn.audit])
 @pytest.mark.parametrize("hold", [set, dict.fromkeys, tuple, None])
+@pytest.mark.ci
 def test_code_that_knows_a_weight_by_identity_goes_the_same_way(check, hold):
     model, wrong = nn.Linear(2, 2), doubled()
     chosen = hold([model.weight]) if hold else {id(model.weight)}
@@ -200,6 +201,7 @@ def doubled():
     return rule(lambda ctx, x: 1 * x, lambda ctx, dy: 2 * dy, "Doubled")
 
 
+@pytest.mark.ci
 def test_audit_sees_rules_at_a_debuggers_prompt_and_under_a_profiler():
     found = []
     names = {"audit": lambda: found.append(jn.audit(doubled(), leaf(2), raises=False).verdict)}
@@ -246,6 +248,7 @@ def test_a_hand_written_lookup_must_keep_it_frozen(leaks):
 
 
 @pytest.mark.parametrize("check", [jn.check_vjp, partial(jn.search, budget=2)])
+@pytest.mark.ci
 def test_jagged_and_sparse_arguments(check):
     jagged = torch.nested.nested_tensor_from_jagged(leaf(3, 2).detach(), torch.tensor([0, 1, 3]))
     assert check(lambda x, w: x.sin() * w, jagged.requires_grad_(), torch.tensor(2.0))
@@ -281,6 +284,7 @@ class WithoutDoubles(torch.overrides.TorchFunctionMode):
 
 @pytest.mark.parametrize("check", [jn.check_vjp, jn.audit, partial(jn.search, budget=4)])
 @pytest.mark.parametrize("rows", [2, 200])
+@pytest.mark.ci
 def test_a_device_without_float64(check, rows):
     with WithoutDoubles():
         assert check(Gain(product()), leaf(rows, 4))

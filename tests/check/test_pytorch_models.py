@@ -121,6 +121,7 @@ class Counting(nn.Module):
 @pytest.mark.parametrize(
     "check", [jn.check_vjp, jn.audit, jn.check_finite, partial(jn.search, budget=4)]
 )
+@pytest.mark.ci
 def test_a_check_leaves_everything_as_it_found_it(check):
     model, x = Counting(), leaf(6, 4)
     model.gain.weight.grad = grad = torch.ones(4)

@@ -179,6 +179,7 @@ def test_an_offset_is_found_and_written_down():
     assert "chunk" in found(rule(lambda ctx, x: x.sin(), backward), leaf(3, 4))
 
 
+@pytest.mark.ci
 def test_equal_axes_of_tensors_are_never_parted():
     def trusting(q, k, v):
         if k.shape[1:] != v.shape[1:] and k.ndim == v.ndim:
