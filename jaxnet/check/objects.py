@@ -92,11 +92,17 @@ def members_of(items: Iterable[Any]) -> list[Members]:
 
 
 def references_from(
-    roots: Iterable[Any], is_apart: Callable[[Any], bool] = lambda item: False
+    roots: Iterable[Any],
+    is_apart: Callable[[Any], bool] = lambda item: False,
+    seen: dict[int, Any] | None = None,
 ) -> Iterator[Reference]:
-    """All that lead on from some objects, through data and code, short of what `is_apart`."""
-    waiting, seen = deque(roots), dict[int, Any]()
-    while waiting and len(seen) < MOST_OBJECTS:
+    """All that lead on from some objects, through data and code, short of what `is_apart`.
+
+    `seen` has the objects that were looked into before, by their `id`, and gets the new ones.
+    """
+    waiting, seen = deque(roots), {} if seen is None else seen
+    limit = len(seen) + MOST_OBJECTS
+    while waiting and len(seen) < limit:
         if id(item := waiting.popleft()) not in seen and not is_apart(item):
             seen[id(item)] = item
             references = _contents(item) + _named_by_code(item)

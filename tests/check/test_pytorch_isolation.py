@@ -1,10 +1,13 @@
 """What a check of PyTorch code must not touch, and must not pass without having seen."""
 
+import gc
 import importlib
 import io
 import pdb
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -162,6 +165,66 @@ def test_such_a_weight_is_checked_in_torchscript_and_left_out_in_another_thread(
     assert [row.leaf for row in found.rows] == ["x"]
     assert any("no copy could take its place" in cause for cause in found.skipped)
     assert model.weight.grad is None
+
+
+class Calling(nn.Module):
+    def __init__(self, f):
+        super().__init__()
+        self.f = f
+
+    def forward(self, x):
+        return self.f(x)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "ok"), (2, "wrong")])
+@pytest.mark.parametrize("is_offloaded", [False, True])
+def test_a_rule_may_differentiate_its_saved_weight_in_a_new_module(factor, verdict, is_offloaded):
+    shift, copying = torch.ones(2), torch.autograd.graph.saved_tensors_hooks
+
+    def f(x, w):
+        def backward(ctx, dy):
+            saved_x, saved_w = ctx.saved_tensors
+            x = saved_x.detach().requires_grad_()
+            with torch.enable_grad():
+                y = (x * w + shift).sin()
+            dx, dw = Calling(lambda dy: torch.autograd.grad(y, (x, saved_w), dy))(dy)
+            return dx, factor * dw
+
+        with copying(torch.detach, torch.clone) if is_offloaded else nullcontext():
+            return rule(lambda ctx, x, w: (x * w + shift).sin(), backward)(x, w)
+
+    found = report(f, leaf(2), leaf(2, seed=1), skip=["frozen_inputs"])  # `grad` would raise
+    assert verdicts(found) == {"x": "ok", "w": verdict}
+
+
+def test_a_tensor_that_a_call_makes_for_a_new_module_keeps_its_views():
+    scale, seen = torch.tensor(3.0), set()
+
+    def f(x):
+        gains = torch.zeros(2)
+        first = gains[0]
+        Calling(lambda value: gains.fill_(value))(scale)
+        seen.add(first.item())
+        return first * x
+
+    assert jn.check_vjp(f, leaf(2))
+    assert seen == {3}
+
+
+def test_the_modules_that_each_call_makes_do_not_pile_up():
+    layers, scale = nn.Sequential(nn.Linear(1, 1), nn.Tanh()), torch.tensor(3.0)
+    made, counts = weakref.WeakSet(), []
+
+    def f(x):
+        made.add(part := layers[:1])
+        if len(made) > 50:
+            gc.collect()
+        counts.append(len(made))
+        return scale * part(x)
+
+    assert list(verdicts(jn.check_vjp(f, leaf(1)))) == ["x", "0.weight", "0.bias"]
+    assert len(counts) > 100
+    assert max(counts) <= 50
 
 
 def test_a_sparse_buffer_and_a_tensor_on_a_weight_are_spared():

@@ -262,7 +262,7 @@ class Session:
 
     def is_users(self, leaf: Tensor) -> bool:
         """Whether a leaf that the check did not make was there before the call."""
-        is_known = id(leaf) in self.call.upstream or id(leaf) in self.call.reach.tensors
+        is_known = id(leaf) in self.call.upstream or id(leaf) in self.loan.reach.tensors
         return is_known or isinstance(leaf, torch.nn.Parameter)
 
     def _is_followed(self, leaf: Tensor) -> bool:

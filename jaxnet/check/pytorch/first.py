@@ -87,6 +87,7 @@ def first_call(
         if "leaf Variable" not in str(refusal):
             raise
         seen = observe(call := replace(call, in_place=True), seed, differentiates)
+    call = replace(call, reach=seen.session.loan.reach)
 
     # The call is made again if it read a weight out of sight, or closes over an argument.
     missed = {k: a for k, a in seen.missed.items() if can_borrow(a) and call.reach.is_rebindable(a)}
@@ -97,7 +98,7 @@ def first_call(
             slots[i] = slot._replace(is_lent=slot.is_lent or id(slot.tensor) in found)
             found.discard(id(slot.tensor))
         seen = observe(call, seed, differentiates, list(missed.values()))
-        findings = replace(findings, seen=seen)
+        findings = replace(findings, given=replace(call, reach=seen.session.loan.reach), seen=seen)
     return findings.first()
 
 

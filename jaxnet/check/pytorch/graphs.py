@@ -46,6 +46,15 @@ def tensors_in(item: Any) -> Iterator[Tensor]:
             yield from tensors_in(part)
 
 
+def is_unpacked(tensor: Tensor) -> bool:
+    """Whether it is a saved leaf's copy, as from offloading, whose gradient goes to that leaf."""
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    has_graph = not (tensor.is_inference() or torch.is_inference_mode_enabled())
+    if not (is_plain and has_graph and tensor.is_leaf and tensor.requires_grad):
+        return False
+    return torch.autograd.graph.get_gradient_edge(tensor).node.variable is not tensor
+
+
 def is_transformed(tensor: Tensor) -> bool:
     """Whether it stands for another inside `vmap`, `grad` or the like of `torch.func`."""
     return torch.func.debug_unwrap(tensor) is not tensor

@@ -6,7 +6,7 @@ of them could, none does, and `substitution` hands the stand-in to each operator
 """
 
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ class Loan:
     """The stand-ins of one call. The rollback of `undo` puts references and modules back.
 
     Attributes:
+        reach: What the function can reach, and what the modules that this call has met can.
         stand_ins: Each, by the `id` of the tensor that it stands for.
         originals: Those tensors, by the `id` of the stand-in.
         own: The leaves that the check has made for this call, by their `id`.
@@ -100,7 +101,7 @@ class Loan:
         is_due = key in self.reach.tensors and key not in self._constants
         return self.borrow(original) if is_due and can_borrow(original) else tensor
 
-    def meet(self, module: Module) -> list[Tensor]:
+    def meet(self, module: Module, is_own: Callable[[Tensor], bool]) -> list[Tensor]:
         """Prepare for a call of a module. It gives the tensors that are then to be borrowed."""
         if id(module) in self._inside:
             return []
@@ -117,7 +118,7 @@ class Loan:
             for frame in calling_frames()
         ):
             self._give_references_back()  # or its snapshot might hold a stand-in
-            self.reach.add(module)
+            self.reach = self.reach.extended(module, is_own)
             for stand_in in list(self.stand_ins.values()):
                 self.rebind(self.originals[id(stand_in)], stand_in)
         self.restore_later(module)

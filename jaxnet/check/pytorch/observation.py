@@ -15,7 +15,7 @@ from jaxnet.check.pytorch import generators
 from jaxnet.check.pytorch.calls import Call, Session
 from jaxnet.check.pytorch.generators import RandomState
 from jaxnet.check.pytorch.graphs import Tensor, leaves_behind, nodes_behind
-from jaxnet.check.pytorch.loans import gradient_in
+from jaxnet.check.pytorch.loans import Loan, gradient_in
 from jaxnet.check.pytorch.spy import Spy
 from jaxnet.core.trees import Tree
 
@@ -62,17 +62,19 @@ def observe(
     The `weights` are borrowed before it starts. All threads share the generators, so their state
     is left alone if what has advanced it may be another thread.
     """
-    random, by_another, originals = generators.random_state(), False, dict[int, Tensor]()
+    random, by_another, loans = generators.random_state(), False, list[Loan]()
 
     def put_back() -> None:
         generators.set_random_state(() if by_another else random)
-        if originals:
-            call.reach.replace_leaked(originals)
+        for loan in loans:
+            if loan.originals:
+                loan.reach.replace_leaked(loan.originals)
 
     with undoing() as undo:
         undo.add(put_back)
         with call.session(eager=True) as session, users_code():
-            session.watcher, originals = (spy := Spy(session.loan)), session.loan.originals
+            loans.append(session.loan)
+            session.watcher = spy = Spy(session.loan)
             for module in call.modules:
                 spy.meet(module)
             for weight in weights:
@@ -129,7 +131,8 @@ def _both_passes(session: Session, spy: Spy, seed: int, differentiates: bool) ->
 
 
 def _forward(session: Session, spy: Spy) -> Tree:
-    spy.know(handed := session.handed(session.tensors))
+    for tensor in (handed := session.handed(session.tensors)):
+        spy.know(tensor)
     return session.run(handed)
 
 

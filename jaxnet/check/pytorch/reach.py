@@ -1,6 +1,7 @@
 """The tensors and modules that a function can reach, found without running it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jaxnet.check.objects import (
     members_of,
     references_from,
 )
-from jaxnet.check.pytorch.graphs import Tensor, leaves_behind
+from jaxnet.check.pytorch.graphs import Module, Tensor, leaves_behind
 from jaxnet.check.signatures import is_module
 
 
@@ -42,18 +43,31 @@ class Reach:
         self.caches, self.sparse = list[Reference | Members](), dict[int, Tensor]()
         self._originals, self._roots = originals or {}, list[Any]()
         self._places, self._integers = list[Reference | Members](), set[int]()
+        self._seen = dict[int, Any]()
         roots = [*functions, *filter(callable, leaves := jax.tree.leaves(args))]
         for leaf in leaves:
             if not (is_tensor(leaf) or callable(leaf)):
                 self.always_restored += self._take_snapshot([leaf], roots)
-        self.add(*roots)
+        self._add(roots)
 
-    def add(self, *roots: Any) -> None:
-        """Also find what these objects can reach."""
-        waiting = list(roots)
+    def extended(self, module: Module, is_own: Callable[[Tensor], bool]) -> "Reach":
+        """A copy that also has what a module reaches, but for a call's own tensors.
+
+        The call may have made the module too, as `layers[:2]` does, so no later one is to keep it.
+        """
+        wider = copy(self)
+        vars(wider).update({name: copy(part) for name, part in vars(self).items()})
+        wider._add([module])
+        for key in wider.tensors.keys() - self.tensors.keys():
+            if is_own(wider.tensors[key]):
+                del wider.tensors[key], wider.references[key]
+                wider.sparse.pop(key, None)
+        return wider
+
+    def _add(self, waiting: list[Any]) -> None:
         while waiting:
             self._roots += waiting
-            references = list(references_from(waiting, self._is_apart))
+            references = list(references_from(waiting, self._is_apart, self._seen))
             modules = list(filter(is_module, [*waiting, *(a.value for a in references)]))
             self._note(references)
             self._places += [a for a in references if a.holder is not None]
@@ -101,7 +115,7 @@ class Reach:
             if is_tensor(reference.value):
                 tensor = self.original(reference.value)
                 self.tensors[id(tensor)] = tensor
-                self.references.setdefault(id(tensor), []).append(reference)
+                self.references[id(tensor)] = [*self.references.get(id(tensor), ()), reference]
                 if not (is_dense(tensor) or tensor.requires_grad):
                     self.sparse[id(tensor)] = tensor
             elif type(reference.value) is int:
@@ -124,7 +138,8 @@ class Reach:
         self._note(snapshot.references)
         containers = (members.container for members in snapshot.members)
         for item in *parts, *containers, *filter(is_tensor, values):
-            self.snapshots[id(item)] = [*self.snapshots.get(id(item), ()), *together]
+            own = self.snapshots.get(id(item), ())
+            self.snapshots[id(item)] = list(dict.fromkeys([*own, *together]))
         onward += [*dict.fromkeys(map(type, new)), *filter(callable, values)]
         onward += filter(None, map(vars, filter(is_tensor, values)))  # a weight's own attributes
         return together

@@ -1,15 +1,14 @@
 """Seeing what PyTorch code reads beside its arguments, and what else it does, in its first call."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 
 from jaxnet.check.pytorch import settings
 from jaxnet.check.pytorch.compiler import is_compiled_call
-from jaxnet.check.pytorch.graphs import Module, Tensor, tensors_in
+from jaxnet.check.pytorch.graphs import Tensor, is_unpacked, tensors_in
 from jaxnet.check.pytorch.lines import calling_frames
 from jaxnet.check.pytorch.loans import Loan, can_borrow
 from jaxnet.check.pytorch.padding import Padding, padding_in
@@ -26,7 +25,7 @@ _MAY_DRAW = re.compile(
 
 
 class Spy(Substitution):
-    """It also borrows the weights that `Reach` has not found, and knows what the call has made.
+    """It also borrows the weights that `Reach` has not found, and notes what the call does.
 
     Attributes:
         direct: The tensors that came to an operator by another route than a module's, by `id`.
@@ -45,29 +44,18 @@ class Spy(Substitution):
         self.made, self.paddings = list[Tensor](), list[Padding]()
         self.narrows = self.may_draw = self.is_compiled = False
         self.is_in_forward = True
-        self._known = WeakValueDictionary[int, Tensor]()
 
     def start(self, undo: UndoLog) -> None:
         super().start(undo)
         settings.intercept(undo, torch.nn.Parameter, "__new__", self._new_parameter)
 
-    def know(self, tensors: Iterable[Tensor]) -> None:
-        """Take these for the call's own."""
-        self._known.update((id(tensor), tensor) for tensor in tensors)
-
-    def is_known(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._known or id(tensor) in self.loan.own
-
     def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self.narrows |= asks_for_single(func, args, kwargs)
         self.may_draw |= bool(_MAY_DRAW.search(getattr(func, "__name__", "")))
         self.is_compiled = self.is_compiled or any(map(is_compiled_call, calling_frames()))
-        given = list(tensors_in([args, kwargs]))
-        result = super().call(func, args, kwargs)
+        result, given = super().call(func, args, kwargs), tensors_in([args, kwargs])
         self.direct |= {id(a): a for a in given if id(a) in self.loan.stand_ins}
         self.paddings += padding_in(func, args, kwargs)
-        foreign = {id(a) for a in given if not self.is_known(a)}
-        self.know(a for a in tensors_in(result) if id(a) not in foreign)
         return result
 
     def stand_in_for(self, tensor: Tensor) -> Tensor:
@@ -79,18 +67,10 @@ class Spy(Substitution):
         with torch._C.DisableTorchFunction():
             if not tensor.is_leaf:
                 self.strangers[id(tensor)] = tensor
-            is_weight = tensor.requires_grad and can_borrow(tensor)
+            is_weight = tensor.requires_grad and can_borrow(tensor) and not is_unpacked(tensor)
         return self.loan.borrow(tensor) if is_weight else tensor
-
-    def meet(self, module: Module) -> None:
-        for tensor in self.loan.meet(module):
-            if not self.is_known(tensor):
-                super().stand_in_for(tensor)
-
-    def is_own(self, tensor: Tensor) -> bool:
-        return self.is_known(tensor) or super().is_own(tensor)
 
     def _new_parameter(self, new: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         self.made.append(parameter := new(*args, **kwargs))
-        self.know([parameter])
+        self.know(parameter)
         return parameter
