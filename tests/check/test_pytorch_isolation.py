@@ -167,6 +167,20 @@ def test_such_a_weight_is_checked_in_torchscript_and_left_out_in_another_thread(
     assert model.weight.grad is None
 
 
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ArithmeticError])
+def test_a_method_that_stops_before_it_reads_a_weight_is_undone(error):
+    class Counting(nn.Linear):
+        def encode(self, x):
+            self.calls += 1
+            raise error
+
+    model = Counting(2, 2)
+    model.calls = 0
+    with pytest.raises(error):
+        jn.check_vjp(lambda x: model.encode(x), leaf(2))
+    assert model.calls == 0
+
+
 class Calling(nn.Module):
     def __init__(self, f):
         super().__init__()

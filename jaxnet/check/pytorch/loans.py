@@ -5,8 +5,10 @@ For one call, the attributes and variables that refer to a tensor refer to its s
 of them could, none does, and `substitution` hands the stand-in to each operator.
 """
 
+import sys
+import traceback
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -41,7 +43,7 @@ class Loan:
         self.stand_ins, self.originals = dict[int, Tensor](), dict[int, Tensor]()
         self.own, self.modules, self.is_open = dict[int, Tensor](), list[Module](), True
         self._inside, self._rebound = set[int](), list[Reference]()
-        self._snapshots = dict[Snapshot, None]()
+        self._snapshots, self._earlier_error = dict[Snapshot, None](), sys.exception()
         undo.add(self._give_back)
         lift_recompile_limit()
         self._restore_later(reach.always_restored)
@@ -156,11 +158,21 @@ class Loan:
     def _give_back(self) -> None:
         self.is_open = False
         self._give_references_back()
+        if (error := sys.exception()) is not None and error is not self._earlier_error:
+            for owner in _stopped_by(error):  # it may not have read any of its tensors yet
+                self._snapshots |= dict.fromkeys(self.reach.snapshots.get(id(owner), ()))
         for snapshot in self._snapshots:
             snapshot.restore()
         for cache in self.reach.caches:
             cache.restore()
         torch.clear_autocast_cache()  # it would keep the stand-ins' casts
+
+
+def _stopped_by(error: BaseException) -> Iterator[Any]:
+    """The `self` of each method that an exception, or its cause, has cut short."""
+    for raised in error, error.__cause__ or error:
+        for frame, _ in traceback.walk_tb(raised.__traceback__):
+            yield frame.f_locals.get("self")
 
 
 def _own_copy(attribute: Any) -> Any:
